@@ -1,7 +1,9 @@
 //! Implements `--explain`: says why a derivation has to run.
 //!
-//! The store keeps the last few resolved derivations that have run under each package name. A
-//! derivation that has to run is compared with those, and the shortest list of differences is reported.
+//! The store keeps the last few derivations that have run under each package name. They are kept in
+//! *resolved* form, in which each input derivation is replaced by the paths of its outputs. A
+//! derivation that has to run is compared with each of them, and the shortest list of differences
+//! is reported.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +16,7 @@ use crate::{Activity, Builder, ProgressTask};
 
 /// How many runs are kept for each package name.
 const MAX_PAST_RUNS: usize = 6;
-/// The old and new values of an attribute are quoted only if neither is longer than this.
+/// The old and new values of an attribute are quoted only if neither has more bytes than this.
 const MAX_QUOTED_LENGTH: usize = 40;
 /// How many changed packages are listed before the rest are only counted.
 const MAX_LISTED_PACKAGES: usize = 5;
@@ -38,59 +40,57 @@ struct PastRun {
     passed: bool,
 }
 
-impl Builder {
-    /// Returns the reasons why `ready` has to run. Each reason fits after "because".
-    pub(crate) fn reasons_to_run(&self, ready: &ReadyDerivation) -> Vec<String> {
-        let past_runs = self.past_runs(ready);
-        let cache_key = ready.cache_key.to_string();
-        let reason = if ready.cached_outputs.is_some() {
-            "it is being checked"
-        } else if self.is_refetch(ready) {
-            "its hash was last seen with another URL or script"
-        } else if !self.may_use_cache(&ready.path, &ready.resolved) {
-            "it may not use a cached result"
-        } else if let Some(same_run) = past_runs.iter().find(|run| run.cache_key == cache_key) {
-            if same_run.passed {
-                "its result is no longer in the store"
-            } else {
-                "it failed last time"
-            }
-        } else if let Some(changes) = self.fewest_changes(&past_runs, &ready.resolved) {
-            return changes;
-        } else if matches!(ready.task.activity, Activity::Download { .. }) {
-            "it is not in the store"
-        } else {
-            "this store has no record of an earlier run of it"
-        };
-        vec![reason.into()]
-    }
+/// Returns the reasons why `ready` has to run. Each reason fits after "because".
+pub(crate) fn reasons_to_run(builder: &Builder, ready: &ReadyDerivation) -> Vec<String> {
+    let past_runs = read_past_runs(builder, ready);
+    let cache_key = ready.cache_key.to_string();
+    let reason = if ready.cached_outputs.is_some() {
+        "--check builds it a second time"
+    } else if builder.is_refetch(ready) {
+        "its URL or script has changed, but its hash has not"
+    } else if !builder.may_use_cache(&ready.path, &ready.resolved) {
+        "it may not use a cached result"
+    } else if let Some(same_run) = past_runs.iter().find(|run| run.cache_key == cache_key) {
+        if same_run.passed { "its result is no longer in the store" } else { "it failed last time" }
+    } else if let Some(changes) = fewest_changes(builder, &past_runs, &ready.resolved) {
+        return changes;
+    } else if matches!(ready.task.activity, Activity::Download { .. }) {
+        "it is not in the store"
+    } else {
+        "this store has no record of an earlier run of it"
+    };
+    vec![reason.into()]
+}
 
-    /// Adds a run to the history of its package name.
-    pub(crate) fn record_run(&self, ready: &ReadyDerivation, passed: bool) {
-        if !has_run_history(&ready.task) {
-            return;
-        }
-        let cache_key = ready.cache_key.to_string();
-        let mut runs = self.past_runs(ready);
-        runs.retain(|run| run.cache_key != cache_key);
-        runs.insert(0, PastRun { cache_key, aterm: ready.resolved.to_aterm().into(), passed });
-        runs.truncate(MAX_PAST_RUNS);
-        self.store.cache().put::<RunHistory>(package_name(&ready.resolved), &runs);
+/// Adds a run to the history of its package name.
+pub(crate) fn record_run(builder: &Builder, ready: &ReadyDerivation, passed: bool) {
+    if !has_run_history(&ready.task) {
+        return;
     }
+    let cache_key = ready.cache_key.to_string();
+    let mut runs = read_past_runs(builder, ready);
+    runs.retain(|run| run.cache_key != cache_key);
+    runs.insert(0, PastRun { cache_key, aterm: ready.resolved.to_aterm().into(), passed });
+    runs.truncate(MAX_PAST_RUNS);
+    builder.store.cache().put::<RunHistory>(package_name(&ready.resolved), &runs);
+}
 
-    fn past_runs(&self, ready: &ReadyDerivation) -> Vec<PastRun> {
-        self.store.cache().get::<RunHistory>(package_name(&ready.resolved)).unwrap_or_default()
-    }
+fn read_past_runs(builder: &Builder, ready: &ReadyDerivation) -> Vec<PastRun> {
+    builder.store.cache().get::<RunHistory>(package_name(&ready.resolved)).unwrap_or_default()
+}
 
-    /// Returns how `new` differs from the most similar of `past_runs`.
-    fn fewest_changes(&self, past_runs: &[PastRun], new: &Derivation) -> Option<Vec<String>> {
-        past_runs
-            .iter()
-            .filter_map(|run| Derivation::from_aterm(&run.cache_key.parse().ok()?, &run.aterm).ok())
-            .map(|old| describe_changes(self, &old, new))
-            .filter(|changes| !changes.is_empty())
-            .min_by_key(Vec::len)
-    }
+/// Returns how `new` differs from the most similar of `past_runs`.
+fn fewest_changes(
+    builder: &Builder,
+    past_runs: &[PastRun],
+    new: &Derivation,
+) -> Option<Vec<String>> {
+    past_runs
+        .iter()
+        .filter_map(|run| Derivation::from_aterm(&run.cache_key.parse().ok()?, &run.aterm).ok())
+        .map(|old| describe_changes(builder, &old, new))
+        .filter(|changes| !changes.is_empty())
+        .min_by_key(Vec::len)
 }
 
 /// Whether runs of this kind are recorded, so that later runs can be compared with them.
@@ -182,7 +182,7 @@ fn describe_changed_input(builder: &Builder, before: &StorePath, after: &StorePa
     {
         let differences = old_tree.differences(&new_tree);
         let Some(first) = differences.first() else {
-            return format!("what the input {name} refers to changed");
+            return format!("the input {name} has the same files, but its references changed");
         };
         // An empty path means that the object as a whole differs, so there are no files to list.
         if first.path != *"" {
@@ -199,7 +199,9 @@ fn describe_changed_rootfs(
     after: Option<&BString>,
 ) -> String {
     let parse = |value: Option<&BString>| value?.to_str().ok()?.parse::<StorePath>().ok();
-    // A derivation without the attribute runs in the base system, which is the other's lowest layer.
+    // A derivation without the attribute runs in the base system, which has only the essential
+    // packages. Every root file system is layered on top of the base system, so the path of the
+    // base system can be taken from the derivation that does have the attribute.
     let lowest_layer = |value| {
         std::iter::successors(parse(value), |layer| {
             RootfsLayer::parent(&builder.store, layer).ok()?

@@ -1,8 +1,9 @@
 //! Realises derivations: finds their outputs in the store or in a binary cache, or else builds them.
 //!
-//! [`Builder::realise`] is the entry point. The scheduler (`schedule`) walks the derivation graph and asks
-//! the planner (`planner`) what each derivation needs next. A derivation whose inputs are ready is then
-//! run (`run`): in a sandbox, by a [`Builtin`], or on a remote worker.
+//! [`Builder::realise`] is the entry point. The scheduler (`schedule`) walks the derivation graph
+//! and asks the planner (`planner`) what each derivation needs next. A derivation whose inputs are
+//! ready is then run (`run`): in a sandbox, by a [`Builtin`] (a builder that is Rust code in this
+//! program), or on a remote execution worker.
 //!
 //! Everything else is plugged in through traits. A [`PackageProvider`] supplies the root file systems
 //! that builds run in, a [`Substituter`] queries binary caches, a [`RemoteExecutor`] reaches workers, and
@@ -46,7 +47,7 @@ pub use failed_build::FailedBuild;
 pub use failure_history::{FailureRecorder, PassedParts, TestPart};
 pub use fetch::{FetchSettings, FetchUrl, Fetcher, GitCheckout, GitFetchOptions, UrlFetchOptions};
 pub use job::BuildJob;
-pub use log::{log_tail, run_logged};
+pub use log::{error_kind_in_log, log_tail, run_logged};
 pub use materialise::{
     host_mode, lost_attributes, materialise, materialise_with_owner, read_passwd, write_rootfs,
 };
@@ -130,15 +131,16 @@ impl Builder {
 
 /// Converts the error of a sandbox that did not start. A program that cannot be executed is a failure of
 /// the build, and any other cause is a fault of the host.
-pub fn sandbox_error(cause: store_sandbox::Error) -> Error {
+pub fn sandbox_error(cause: store_sandbox::SandboxError) -> Error {
     let error = match cause {
-        store_sandbox::Error::Execute { .. } => Error::failure(&cause),
+        store_sandbox::SandboxError::Execute { .. } => Error::failure(&cause),
         _ => Error { hint: cause.hint(), ..Error::host(&cause) },
     };
     error.with_source(cause)
 }
 
-/// Returns the error for a panic. It is a host error, so it is not blamed on the running build or test.
+/// Returns the error for a panic. Its category is `Host`, so that the panic is not blamed on the
+/// running build or test.
 pub fn internal_error() -> Error {
     Error::host("store itself failed; please report this")
 }

@@ -3,20 +3,26 @@
 //! The planner runs nothing itself. The scheduler calls [`Planner::next_action`], carries out the action,
 //! and asks again, until the derivation is realised.
 //!
-//! Once a derivation's inputs are realised, it is *resolved*: each input derivation is replaced by the
-//! paths of its outputs. The result is cached under the resolved derivation. So an input that is rebuilt
-//! to the same bytes causes no rebuild of its dependants.
+//! Once a derivation's inputs are realised, it is *resolved*: each input derivation is replaced by
+//! the paths of its outputs. The result is cached under the resolved derivation. So an input that
+//! is rebuilt to the same bytes causes no rebuild of its dependants.
+//!
+//! A result is also cached under an *alias key*, a hash of the unresolved derivation and the lock
+//! file. That key finds the result without realising any input. The lock file *pins* (records) the
+//! version of each package that builds use.
 
 use std::collections::{HashMap, HashSet};
 
 use store_core::{CachedResult, Derivation, Error, HistoryKey, Outputs, Result, StorePath};
 
 use crate::alias_keys::AliasKeys;
-use crate::fetch_origin::ChangedFetches;
+use crate::fetch_origin::{self, ChangedFetches};
 use crate::ready::ReadyDerivation;
 use crate::result_cache::{has_floating_outputs, static_output_paths};
-use crate::substitution::CacheQuery;
-use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, ProgressTask};
+use crate::substitution::{self, CacheQuery};
+use crate::{
+    Activity, Builder, GeneratedDerivation, PackageResolver, SkippedWork, failure_history,
+};
 
 /// The only system for which derivations can be built.
 const SYSTEM: &str = "x86_64-linux";
@@ -55,11 +61,13 @@ pub(crate) struct Planner<'a> {
     packages: Box<dyn PackageResolver + 'a>,
     /// The derivations whose last action was [`NextAction::Wait`].
     waiting: HashMap<StorePath, WaitingDerivation>,
+    /// Finds the downloads whose URL or script has changed while their hash has not.
     changed_fetches: ChangedFetches,
     alias_keys: AliasKeys<'a>,
-    /// The queries that have been handed to the scheduler. None is made twice.
+    /// The queries that have been handed to the scheduler. No query is made twice.
     past_queries: HashSet<CacheQuery>,
-    /// The tests, and all derivations that depend on one. A later failure can revoke a test's result.
+    /// The tests, and all derivations that depend on one. Their cached results can be revoked,
+    /// because a test's cached pass stops counting once that test has failed.
     revocable: HashSet<StorePath>,
     /// The outputs of every derivation that has been realised. The scheduler fills this in.
     pub realised: HashMap<StorePath, Outputs>,
@@ -111,10 +119,15 @@ impl<'a> Planner<'a> {
         Ok(action)
     }
 
-    /// For a derivation that waits for inputs, returns its task and whether it is certain to run.
-    pub(crate) fn waiting_task(&self, path: &StorePath) -> Option<(ProgressTask, bool)> {
+    /// Describes a derivation that is still waiting for its inputs at the end of a dry run.
+    pub(crate) fn waiting_work(&self, path: &StorePath) -> Option<SkippedWork> {
         let waiting = self.waiting.get(path)?;
-        Some((self.builder.task(&waiting.derivation).ok()?, waiting.will_run))
+        Some(SkippedWork {
+            derivation: path.clone(),
+            task: self.builder.task(&waiting.derivation).ok()?,
+            is_certain: waiting.will_run,
+            reasons: Vec::new(),
+        })
     }
 
     /// Caches the results of this call under their alias keys, so that later commands find them at once.
@@ -166,18 +179,19 @@ impl<'a> Planner<'a> {
         if let Some(action) = self.query_failure_history(path, HistoryKey::of(&alias_key)) {
             return Ok(Some(action));
         }
-        if builder.spec_has_failed(&alias_key)? {
+        if failure_history::spec_has_failed(builder, &alias_key)? {
             return Ok(None);
         }
         let Some(CachedResult { outputs, via: Some(cache_key) }) = self.alias_keys.look_up(path)?
         else {
             return self.query_unresolved(path, test);
         };
-        let parts = builder.passed_parts(test, &cache_key, &outputs)?;
+        let parts = failure_history::passed_parts(builder, test, &cache_key, &outputs)?;
         if let Some(action) = self.query_failure_history(path, parts.input_history.clone()) {
             return Ok(Some(action));
         }
-        Ok(builder.is_pass_trusted(&alias_key, &parts)?.then_some(NextAction::Done(outputs)))
+        Ok(failure_history::is_pass_trusted(builder, &alias_key, &parts)?
+            .then_some(NextAction::Done(outputs)))
     }
 
     /// Returns the action that asks the binary caches for an unresolved derivation's result.
@@ -193,14 +207,19 @@ impl<'a> Planner<'a> {
             }
             Ok(Some(self.alias_keys.initial_key(path)?))
         };
-        let query =
-            builder.result_query(path, derivation, || builder.origin(derivation), alias_key)?;
+        let query = substitution::result_query(
+            builder,
+            path,
+            derivation,
+            || fetch_origin::origin_of(builder, derivation),
+            alias_key,
+        )?;
         Ok(self.query_once(query))
     }
 
     /// Returns the action that downloads a failure history for the test at `path`.
     fn query_failure_history(&mut self, path: &StorePath, key: HistoryKey) -> Option<NextAction> {
-        self.query_once(self.builder.failure_history_query(path, key))
+        self.query_once(substitution::failure_history_query(self.builder, path, key))
     }
 
     /// Returns the action that makes `query`, unless that query has been made before.
@@ -235,6 +254,7 @@ impl<'a> Planner<'a> {
             path.ok_or_else(|| Error::input(format!("{input} has no output '{output}'")))
         })?;
 
+        // A derivation that only lists packages is replaced by one that installs their pinned versions.
         if let Some(replacement) = self.packages.replacement(&resolved)? {
             self.inherit_revocability(path, derivation);
             return Ok(if goal == PlanGoal::Pin {
@@ -256,7 +276,7 @@ impl<'a> Planner<'a> {
         resolved
             .assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
         let cache_key = resolved.path(&resolved.to_aterm())?;
-        let origin = builder.origin(derivation)?;
+        let origin = fetch_origin::origin_of(builder, derivation)?;
         let task = builder.task(&resolved)?;
         let test_alias_key = match task.activity {
             Activity::Test => Some(self.alias_keys.current_key(path)?),
@@ -285,7 +305,7 @@ impl<'a> Planner<'a> {
         rootfs: Option<GeneratedDerivation>,
     ) -> Result<NextAction> {
         let builder = self.builder;
-        if let Some(keys) = builder.history_keys(&ready)? {
+        if let Some(keys) = failure_history::history_keys(builder, &ready)? {
             for key in keys {
                 if let Some(action) = self.query_failure_history(&ready.path, key) {
                     return Ok(action);
@@ -294,13 +314,19 @@ impl<'a> Planner<'a> {
         }
         ready.cached_outputs = builder.cached_outputs(&ready)?;
         let has_failed = match &ready.test_alias_key {
-            Some(alias_key) => builder.spec_has_failed(alias_key)?,
+            Some(alias_key) => failure_history::spec_has_failed(builder, alias_key)?,
             None => false,
         };
         if ready.cached_outputs.is_none() && !ready.is_check && !has_failed {
             let origin = || Ok(ready.origin.clone());
             let cache_key = || Ok(Some(ready.cache_key.clone()));
-            let query = builder.result_query(&ready.path, &ready.resolved, origin, cache_key)?;
+            let query = substitution::result_query(
+                builder,
+                &ready.path,
+                &ready.resolved,
+                origin,
+                cache_key,
+            )?;
             if let Some(action) = self.query_once(query) {
                 return Ok(action);
             }
@@ -323,7 +349,8 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// Marks the derivation as revocable if one of its inputs is, and returns whether one is.
+    /// Marks the derivation as revocable if one of its inputs is, and returns whether it has a
+    /// revocable input.
     fn inherit_revocability(&mut self, path: &StorePath, derivation: &Derivation) -> bool {
         let has_revocable_input =
             derivation.input_derivations.keys().any(|input| self.revocable.contains(input));

@@ -1,8 +1,9 @@
 //! Both ends of remote execution: sends a derivation to a worker, and runs it on that worker.
 //!
-//! The client's builder turns a ready derivation into a [`WorkerRequest`]. The caller supplies a
-//! [`RemoteExecutor`], which carries the request and the inputs to a worker. The worker's builder runs
-//! the request with [`Builder::run_request`], and the executor brings the [`RemoteResult`] back.
+//! The client's builder turns a derivation whose inputs are all built into a [`WorkerRequest`]. The
+//! caller supplies a [`RemoteExecutor`], which carries the request and the inputs to a worker. The
+//! worker's builder runs the request with [`Builder::run_request`], and the executor brings the
+//! [`RemoteResult`] back.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,13 +12,13 @@ use std::io::Write;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{
-    CancellationToken, Context, Derivation, DerivationOutput, Error, FailureHistory, Outputs,
-    Result, StorePath, alias_key, files,
+    CancellationToken, Context, Derivation, DerivationOutput, Error, ErrorCategory, FailureHistory,
+    Outputs, Result, StorePath, alias_key, files,
 };
 
-use crate::log::{LOG_HINT_PREFIX, log_hint};
+use crate::log::log_hint;
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
-use crate::{Activity, BuildLimits, Builder, RealiseOptions, Verdict};
+use crate::{Activity, BuildLimits, Builder, RealiseOptions, Verdict, explain, failure_history};
 
 /// A client of a cluster of workers.
 pub trait RemoteExecutor: Send + Sync {
@@ -40,8 +41,10 @@ pub struct WorkerRequest {
     #[serde(rename = "root")]
     rootfs: Option<String>,
     limits: BuildLimits,
-    /// For a test, its two failure histories. They keep the worker from using a cached pass that a
-    /// failure has contradicted. They also change the action's digest, which does the same for the cluster.
+    /// For a test, the records of its earlier failures (`failure_history` explains why there are
+    /// two). They keep the worker from using a cached pass of a test that has failed since. They
+    /// are also part of the digest under which the cluster caches the request, so the cluster does
+    /// not return such a pass either.
     histories: Vec<FailureHistory>,
     /// For a builtin, the text that [`Builtin::worker_settings`](crate::Builtin::worker_settings) returned.
     pub settings: Option<String>,
@@ -95,91 +98,6 @@ impl WorkerRequest {
 }
 
 impl Builder {
-    /// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
-    /// So do a comparison for `--check`, and a build whose files the user wants to inspect if it fails.
-    pub(crate) fn runs_remotely(&self, ready: &ReadyDerivation, options: RealiseOptions) -> bool {
-        let derivation = &ready.resolved;
-        if self.executor.is_none()
-            || ready.cached_outputs.is_some()
-            || options.keep_failed_builds
-            || derivation.flag("preferLocalBuild") == Some(true)
-        {
-            return false;
-        }
-        match self.builtin(derivation) {
-            Ok(Some(builtin)) => builtin.worker_settings(&ready.path, derivation).is_some(),
-            _ => !derivation
-                .outputs
-                .values()
-                .any(|output| matches!(output, DerivationOutput::Fixed(_))),
-        }
-    }
-
-    /// Runs `ready` on a worker, and logs and caches it as if it had run locally.
-    pub(crate) fn run_remotely(
-        &self,
-        executor: &dyn RemoteExecutor,
-        ready: &ReadyDerivation,
-        context: &RunContext<'_>,
-    ) -> Result<RunResult> {
-        let ReadyDerivation { path, resolved, cache_key, rootfs, task, .. } = ready;
-        let inputs = self.store.closure(resolved.input_sources.iter().chain(rootfs))?;
-        self.check_unmodified(&inputs)?;
-        let log_path = self.store.log_path(path);
-        files::remove(&log_path)?;
-        let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
-        let on_log = |lines: &[u8]| {
-            let _ = log.lock().write_all(lines);
-            self.progress.printed(task, &String::from_utf8_lossy(lines));
-        };
-        let on_message =
-            |lines: &[u8]| self.progress.note(String::from_utf8_lossy(lines).trim_end());
-        let request = WorkerRequest {
-            path: path.to_string(),
-            cache_key: cache_key.to_string(),
-            resolved: resolved.to_aterm(),
-            rootfs: rootfs.as_ref().map(StorePath::to_string),
-            limits: context.options.limits,
-            histories: self.read_histories(ready)?,
-            settings: self
-                .builtin(resolved)?
-                .and_then(|builtin| builtin.worker_settings(path, resolved)),
-        };
-        let job = RemoteJob {
-            request,
-            inputs,
-            may_cache: self.may_use_cache(path, resolved),
-            cancellation: context.cancellation,
-            on_log: &on_log,
-            on_message: &on_message,
-        };
-        let result = executor.execute(&job)?;
-
-        self.merge_histories(ready, &result.histories)?;
-        if !context.cancellation.is_cancelled() {
-            self.record_run(ready, result.failure.is_none());
-        }
-        let verdict = match result.failure {
-            None => Verdict::Passed,
-            Some(mut error) => {
-                // The worker's hint names the log file on the worker, which the user cannot read. The
-                // hint arrives as plain text, so its prefix is the only way to recognise it.
-                if error.hint.as_ref().is_some_and(|hint| hint.starts_with(LOG_HINT_PREFIX)) {
-                    error.hint = Some(log_hint(&log_path));
-                }
-                if result.outputs.is_empty() {
-                    return Err(error);
-                }
-                Verdict::Failed(error)
-            }
-        };
-        if !result.outputs.keys().eq(resolved.outputs.keys()) {
-            return Err(Error::host("the worker has sent other outputs than the derivation has"));
-        }
-        self.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
-        Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_cache_hit })
-    }
-
     /// Runs a client's request on this worker. The request's inputs must already be in the store.
     /// Cancelling `cancellation` ends a test early, but still produces its report.
     pub fn run_request(
@@ -192,7 +110,8 @@ impl Builder {
         let resolved = Derivation::from_aterm(&cache_key, &request.resolved)?;
         let rootfs = request.rootfs.as_deref().map(str::parse).transpose().map_err(Error::input)?;
         let task = self.task(&resolved)?;
-        // A worker has no lock file, so the cache key takes the place of the lock file's fingerprint.
+        // A test's failures are recorded under a hash of its derivation and the lock file. A worker
+        // has no lock file, so it hashes the cache key instead.
         let test_alias_key = match task.activity {
             Activity::Test => Some(alias_key(&path, &request.cache_key)),
             _ => None,
@@ -208,10 +127,10 @@ impl Builder {
             is_check: false,
             test_alias_key,
         };
-        self.merge_histories(&ready, &request.histories)?;
+        merge_histories(self, &ready, &request.histories)?;
 
         let options = RealiseOptions { limits: request.limits, ..RealiseOptions::default() };
-        let context = RunContext { options, cancellation, free_slot: &|| () };
+        let context = RunContext { options, cancellation, is_on_worker: true, free_slot: &|| () };
         let result = match self.run(&ready, &context, &mut None) {
             Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => RemoteResult {
                 is_flaky: !self.is_cacheable(&ready, &outputs)?,
@@ -225,21 +144,117 @@ impl Builder {
             }
             Err(error) => RemoteResult::failed(error),
         };
-        Ok(RemoteResult { histories: self.read_histories(&ready)?, ..result })
+        Ok(RemoteResult { histories: read_histories(self, &ready)?, ..result })
     }
+}
 
-    /// Returns the two failure histories of a test, and none for any other derivation.
-    fn read_histories(&self, ready: &ReadyDerivation) -> Result<Vec<FailureHistory>> {
-        let Some(keys) = self.history_keys(ready)? else { return Ok(Vec::new()) };
-        keys.iter().map(|key| self.store.cache().failure_history(key)).collect()
+/// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
+/// A comparison for `--check` also runs locally, and so does a build whose files the user wants to
+/// inspect if it fails.
+pub(crate) fn runs_remotely(
+    builder: &Builder,
+    ready: &ReadyDerivation,
+    options: RealiseOptions,
+) -> bool {
+    let derivation = &ready.resolved;
+    if builder.executor.is_none()
+        || ready.cached_outputs.is_some()
+        || options.keep_failed_builds
+        || derivation.flag("preferLocalBuild") == Some(true)
+    {
+        return false;
     }
-
-    /// Merges into the store's own histories what [`Self::read_histories`] has returned on another host.
-    fn merge_histories(&self, ready: &ReadyDerivation, histories: &[FailureHistory]) -> Result<()> {
-        let Some(keys) = self.history_keys(ready)? else { return Ok(()) };
-        for (key, other) in keys.iter().zip(histories) {
-            self.store.cache().update_failure_history(key, |history| history.merge(other))?;
+    match builder.builtin(derivation) {
+        Ok(Some(builtin)) => builtin.worker_settings(&ready.path, derivation).is_some(),
+        _ => {
+            !derivation.outputs.values().any(|output| matches!(output, DerivationOutput::Fixed(_)))
         }
-        Ok(())
     }
+}
+
+/// Runs `ready` on a worker, and logs and caches it as if it had run locally.
+pub(crate) fn run_remotely(
+    builder: &Builder,
+    executor: &dyn RemoteExecutor,
+    ready: &ReadyDerivation,
+    context: &RunContext<'_>,
+) -> Result<RunResult> {
+    let ReadyDerivation { path, resolved, cache_key, rootfs, task, .. } = ready;
+    let inputs = builder.store.closure(resolved.input_sources.iter().chain(rootfs))?;
+    builder.check_unmodified(&inputs)?;
+    let log_path = builder.store.log_path(path);
+    files::remove(&log_path)?;
+    let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
+    let on_log = |lines: &[u8]| {
+        let _ = log.lock().write_all(lines);
+        builder.progress.printed(task, &String::from_utf8_lossy(lines));
+    };
+    let on_message =
+        |lines: &[u8]| builder.progress.note(String::from_utf8_lossy(lines).trim_end());
+    let request = WorkerRequest {
+        path: path.to_string(),
+        cache_key: cache_key.to_string(),
+        resolved: resolved.to_aterm(),
+        rootfs: rootfs.as_ref().map(StorePath::to_string),
+        limits: context.options.limits,
+        histories: read_histories(builder, ready)?,
+        settings: builder
+            .builtin(resolved)?
+            .and_then(|builtin| builtin.worker_settings(path, resolved)),
+    };
+    let job = RemoteJob {
+        request,
+        inputs,
+        may_cache: builder.may_use_cache(path, resolved),
+        cancellation: context.cancellation,
+        on_log: &on_log,
+        on_message: &on_message,
+    };
+    let result = executor.execute(&job)?;
+
+    merge_histories(builder, ready, &result.histories)?;
+    if !context.cancellation.is_cancelled() {
+        explain::record_run(builder, ready, result.failure.is_none());
+    }
+    let verdict = match result.failure {
+        None => Verdict::Passed,
+        Some(mut error) => {
+            // The worker names no log file, because the user can read only this host's copy.
+            let is_failed_build = rootfs.is_some() && error.category == ErrorCategory::Failure;
+            let has_log = log_path.metadata().is_ok_and(|metadata| metadata.len() > 0);
+            if is_failed_build && has_log && error.hint.is_none() {
+                error.hint = Some(log_hint(&log_path));
+            }
+            if result.outputs.is_empty() {
+                return Err(error);
+            }
+            Verdict::Failed(error)
+        }
+    };
+    if !result.outputs.keys().eq(resolved.outputs.keys()) {
+        return Err(Error::host(
+            "the outputs that the worker has sent are not those of the derivation",
+        ));
+    }
+    builder.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
+    Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_cache_hit })
+}
+
+/// Returns the two failure histories of a test, and none for any other derivation.
+fn read_histories(builder: &Builder, ready: &ReadyDerivation) -> Result<Vec<FailureHistory>> {
+    let Some(keys) = failure_history::history_keys(builder, ready)? else { return Ok(Vec::new()) };
+    keys.iter().map(|key| builder.store.cache().failure_history(key)).collect()
+}
+
+/// Merges into the store's own histories what [`read_histories`] has returned on another host.
+fn merge_histories(
+    builder: &Builder,
+    ready: &ReadyDerivation,
+    histories: &[FailureHistory],
+) -> Result<()> {
+    let Some(keys) = failure_history::history_keys(builder, ready)? else { return Ok(()) };
+    for (key, other) in keys.iter().zip(histories) {
+        builder.store.cache().update_failure_history(key, |history| history.merge(other))?;
+    }
+    Ok(())
 }

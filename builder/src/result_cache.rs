@@ -4,15 +4,17 @@
 //!
 //! - If the derivation determines its output paths, the result is cached when those paths are in the store.
 //! - A fixed output must also have been downloaded in the same way before. See `fetch_origin`.
-//! - Floating (content-addressed) outputs are found through a realisation, whose key is the path of the
-//!   resolved derivation. A test's pass must also not be contradicted by a later failure.
+//! - Floating (content-addressed) outputs are found through a *realisation*, a cache entry that
+//!   lists the outputs. Its key is the path of the resolved derivation, in which each input
+//!   derivation is replaced by the paths of its outputs. A test's pass must also not be
+//!   contradicted by a later failure.
 
 use std::collections::BTreeSet;
 
 use store_core::{Derivation, DerivationOutput, Outputs, Result, StorePath};
 
 use crate::ready::ReadyDerivation;
-use crate::{Builder, Verdict};
+use crate::{Builder, Verdict, failure_history, fetch_origin};
 
 impl Builder {
     /// Returns the outputs of an earlier run, if they can be used instead of running the derivation.
@@ -23,7 +25,7 @@ impl Builder {
         }
         if let Some(outputs) = existing {
             if let Some(origin) = &ready.origin
-                && !self.matches_origin(origin, &outputs["out"])?
+                && !fetch_origin::matches_origin(self, origin, &outputs["out"])?
             {
                 return Ok(None);
             }
@@ -57,11 +59,12 @@ impl Builder {
         let is_partial =
             self.builtin(&ready.resolved)?.is_some_and(|builtin| builtin.is_partial(&ready.path));
         if let Some(alias_key) = &ready.test_alias_key
-            && self.spec_has_failed(alias_key)?
+            && failure_history::spec_has_failed(self, alias_key)?
         {
-            // The test's cached passes are removed, so that they are not uploaded or exported. The alias
-            // key may lead to a pass under an older cache key, if an input was garbage-collected and then
-            // rebuilt to different bytes.
+            // The test's cached passes are removed, so that they are not uploaded or exported. The
+            // alias key, a hash of the unresolved derivation and the lock file, is invalidated too.
+            // It may lead to a pass under an older cache key, if an input was garbage-collected and
+            // then rebuilt to different bytes.
             cache.invalidate(alias_key)?;
             return cache.invalidate(&ready.cache_key);
         }
@@ -79,14 +82,16 @@ impl Builder {
     /// Whether the outputs of a successful run may be reused. The pass of a flaky test may not.
     pub(crate) fn is_cacheable(&self, ready: &ReadyDerivation, outputs: &Outputs) -> Result<bool> {
         let Some(alias_key) = &ready.test_alias_key else { return Ok(true) };
-        self.is_pass_trusted(
+        failure_history::is_pass_trusted(
+            self,
             alias_key,
-            &self.passed_parts(&ready.resolved, &ready.cache_key, outputs)?,
+            &failure_history::passed_parts(self, &ready.resolved, &ready.cache_key, outputs)?,
         )
     }
 
-    /// Whether the derivation at `path` may use a cached result at all. Its builtin can forbid that, as
-    /// for `--rerun`. `derivation` is the derivation at `path`, or its resolved form.
+    /// Whether the derivation at `path` may use a cached result at all. A
+    /// [`Builtin`](crate::Builtin) can forbid that, as the one for tests does under `--rerun`.
+    /// `derivation` is the derivation at `path`, or its resolved form.
     pub(crate) fn may_use_cache(&self, path: &StorePath, derivation: &Derivation) -> bool {
         match self.builtin(derivation) {
             Ok(Some(builtin)) => builtin.may_use_cache(derivation) && !builtin.is_partial(path),

@@ -1,8 +1,11 @@
 //! Walks the derivation graph, and runs the derivations that are ready in parallel.
 //!
 //! The calling thread does all the planning and bookkeeping. Each run and each query of the binary
-//! caches gets a thread of its own, which reports back through a channel. When the calling thread has
-//! nothing to plan or start, it sleeps on that channel.
+//! caches gets a thread of its own, which reports back through a channel. When the calling thread
+//! has nothing to plan or start, it sleeps on that channel.
+//!
+//! A run needs a *job slot* to start. Local builds, downloads and remote runs each have their own
+//! number of slots.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -12,13 +15,13 @@ use std::thread;
 
 use store_core::{CancellationToken, Outputs, Result, StorePath};
 
-use crate::explain::has_run_history;
+use crate::explain::{self, has_run_history};
 use crate::planner::{NextAction, PlanGoal, Planner};
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
-use crate::substitution::CacheQuery;
+use crate::substitution::{self, CacheQuery};
 use crate::{
     Activity, Builder, FailedBuild, FailedDerivation, ProgressTask, RealiseOptions, RealiseReport,
-    RealisedTarget, SkippedWork, Verdict, internal_error,
+    RealisedTarget, SkippedWork, Verdict, internal_error, remote_execution,
 };
 
 const MAX_PARALLEL_DOWNLOADS: usize = 6;
@@ -197,7 +200,8 @@ impl<'a> Scheduler<'a> {
 
     /// Asks the planner what the derivation at `path` needs next, and queues that.
     fn plan(&mut self, path: StorePath) {
-        // Even `lock_only` realises inputs, because only their outputs show which packages are needed.
+        // `lock_only` only pins the targets' packages in the lock file. But it still has to realise
+        // the targets' inputs, because only the inputs' outputs show which packages a target needs.
         let goal = if self.options.lock_only && !self.needed_as_input.contains(&path) {
             PlanGoal::Pin
         } else if self.check_targets.contains(&path) {
@@ -222,7 +226,7 @@ impl<'a> Scheduler<'a> {
             }
             Ok(NextAction::Run(ready)) if self.is_skipped(&ready) => {
                 let reasons = if self.options.explain {
-                    self.builder.reasons_to_run(&ready)
+                    explain::reasons_to_run(self.builder, &ready)
                 } else {
                     Vec::new()
                 };
@@ -257,7 +261,7 @@ impl<'a> Scheduler<'a> {
         let progress = &self.builder.progress;
         progress.started(&ready.task);
         if self.options.explain && (ready.origin.is_some() || has_run_history(&ready.task)) {
-            for reason in self.builder.reasons_to_run(ready) {
+            for reason in explain::reasons_to_run(self.builder, ready) {
                 progress.note(&format!("  because {reason}"));
             }
         }
@@ -302,7 +306,8 @@ impl<'a> Scheduler<'a> {
                 if !is_cache_hit {
                     self.has_run.insert(ready.path.clone());
                 }
-                // If `--check` had no cached result to compare with, it has one now, and runs again.
+                // `--check` compares two runs. If nothing was cached, this run was only the first,
+                // so the derivation runs again.
                 let needs_second_run = ready.cached_outputs.is_none()
                     && self.check_targets.contains(&ready.path)
                     && matches!(self.builder.cached_outputs(&ready), Ok(Some(_)));
@@ -373,15 +378,10 @@ impl<'a> Scheduler<'a> {
         while let Some(path) = pending.pop_front() {
             self.release_dependants(&path);
             for dependant in std::mem::take(&mut self.to_plan) {
-                if let Some((task, will_run)) = self.planner.waiting_task(&dependant)
-                    && task.activity != Activity::Quiet
+                if let Some(work) = self.planner.waiting_work(&dependant)
+                    && work.task.activity != Activity::Quiet
                 {
-                    self.skipped.push(SkippedWork {
-                        derivation: dependant.clone(),
-                        task,
-                        is_certain: will_run,
-                        reasons: Vec::new(),
-                    });
+                    self.skipped.push(work);
                 }
                 pending.push_back(dependant);
             }
@@ -389,7 +389,7 @@ impl<'a> Scheduler<'a> {
     }
 
     fn queue_for(&mut self, ready: &ReadyDerivation) -> &mut SlotQueue<Box<ReadyDerivation>> {
-        if self.builder.runs_remotely(ready, self.options) {
+        if remote_execution::runs_remotely(self.builder, ready, self.options) {
             &mut self.remote_runs
         } else {
             self.local_queue_for(ready.task.activity)
@@ -419,7 +419,7 @@ fn run_derivation(
             send(SchedulerEvent::SlotFreed(ready.task.activity));
         }
     };
-    let context = RunContext { options, cancellation, free_slot };
+    let context = RunContext { options, cancellation, is_on_worker: false, free_slot };
     let mut failed_build = None;
     let result =
         panic::catch_unwind(AssertUnwindSafe(|| builder.run(&ready, &context, &mut failed_build)))
@@ -437,7 +437,8 @@ fn run_query(
     cancellation: &CancellationToken,
     events: &Sender<SchedulerEvent>,
 ) {
-    let query_caches = || builder.query_caches(&query, options.dry_run, cancellation);
+    let query_caches =
+        || substitution::query_caches(builder, &query, options.dry_run, cancellation);
     let is_hit = panic::catch_unwind(AssertUnwindSafe(query_caches)).unwrap_or(false);
     events
         .send(SchedulerEvent::QueryEnded { query, is_hit })

@@ -1,4 +1,5 @@
-//! Tests of planning, scheduling and cancellation, with a builtin in place of real builds.
+//! Tests of planning, scheduling and cancellation, with a builtin (a builder written in Rust) in
+//! place of real builds.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -88,14 +89,14 @@ impl Progress for CancelOnNote {
 }
 
 /// A builder with an empty store.
-struct Fixture {
+struct BuilderFixture {
     builder: Builder,
     store: Arc<Store>,
     cancelled_on_note: CancellationToken,
     _directory: TempDir,
 }
 
-impl Fixture {
+impl BuilderFixture {
     fn new() -> Self {
         let directory = TempDir::new().unwrap();
         let store = Arc::new(Store::open(&directory.path().join("store")).unwrap());
@@ -138,7 +139,7 @@ impl Fixture {
 
 #[test]
 fn a_dry_run_lists_the_work_in_order_and_a_repeated_build_is_a_cache_hit() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let library = fixture.add_derivation("library", None);
     let targets = [fixture.add_derivation("program", Some(&library))];
 
@@ -157,7 +158,7 @@ fn a_dry_run_lists_the_work_in_order_and_a_repeated_build_is_a_cache_hit() {
 
 #[test]
 fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let failing = fixture.add_derivation("fail", None);
     let targets = [
         fixture.add_derivation("dependant", Some(&failing)),
@@ -175,7 +176,7 @@ fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
 
 #[test]
 fn a_failure_cancels_the_other_runs() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let targets = [fixture.add_derivation("hang", None), fixture.add_derivation("fail", None)];
     let report =
         fixture.builder.realise(&targets, RealiseOptions { jobs: 2, ..RealiseOptions::default() });
@@ -185,7 +186,7 @@ fn a_failure_cancels_the_other_runs() {
 
 #[test]
 fn cancellation_ends_the_wait_for_a_lock() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let targets = [fixture.add_derivation("locked", None)];
     let output =
         fixture.store.read_derivation(&targets[0]).unwrap().output_path("out").unwrap().unwrap();

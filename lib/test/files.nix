@@ -1,5 +1,6 @@
-# Lists the files that the agent creates on a machine before it starts: `environment.etc`, systemd's
-# units, and apt's sources. The list is part of the machine's manifest; see manifest.nix.
+# Lists the files to create on a machine before its services start: `environment.etc`, systemd's
+# units, and apt's sources. The agent, the program that `store` runs in each machine, creates them.
+# The list is part of the machine's JSON description; see manifest.nix.
 {
   lib,
   config,
@@ -92,7 +93,7 @@ let
       unitFile =
         name: unit:
         if builtins.match "[[:alnum:]:_.@\\-]{1,240}\\.[a-z]+" name == null then
-          throwAt null "systemd takes no unit or job called '${name}': a name is letters, digits and ':_.@-'"
+          throwAt null "'${name}' is not a valid name for a systemd unit or a job: use only letters, digits and ':_.@-'"
         else if !unit.enable then
           symlink "${directory}/${name}" "/dev/null"
         else if unit.replacesPackaged then

@@ -21,7 +21,7 @@ use std::ffi::{CStr, OsStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
-pub use error::Error;
+pub use error::SandboxError;
 pub use host::{check, check_in_container, has_mapped_ids, kernel_is_at_least};
 pub use limits::{ExceededLimit, SandboxLimits};
 pub use process::{KillHandle, SandboxProcess, kill_all};
@@ -35,7 +35,7 @@ pub use terminal::TerminalAttachment;
 /// with only harmless devices, and a loopback interface.
 pub struct Sandbox {
     rootfs: SandboxRootfs,
-    /// Each mount, after its path inside the sandbox.
+    /// Pairs of a path inside the sandbox and what to mount there.
     mounts: Vec<(PathBuf, Mount)>,
     /// The command's user and group inside the sandbox.
     uid: u32,
@@ -45,7 +45,7 @@ pub struct Sandbox {
     command: Vec<OsString>,
     /// Entries of the form `NAME=VALUE`.
     environment: Vec<OsString>,
-    /// Each descriptor that the command gets, after the number that it has there.
+    /// Pairs of a descriptor number in the command and the open file to put at that number.
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
     drops_root_user: bool,
@@ -131,9 +131,10 @@ impl Sandbox {
     }
 
     /// Sends both standard output and standard error to the descriptor `to`.
-    pub fn output(&mut self, to: impl Into<OwnedFd>) -> Result<&mut Self, Error> {
+    pub fn output(&mut self, to: impl Into<OwnedFd>) -> Result<&mut Self, SandboxError> {
         let to = to.into();
-        let copy = to.try_clone().map_err(|cause| Error::setup("copy a descriptor", cause))?;
+        let copy =
+            to.try_clone().map_err(|cause| SandboxError::setup("copy a descriptor", cause))?;
         Ok(self.descriptor(1, to).descriptor(2, copy))
     }
 
@@ -152,15 +153,15 @@ impl Sandbox {
         self
     }
 
-    /// Sets resource limits. The caller enforces those on memory and processes, by calling
-    /// [`SandboxProcess::exceeded_limit`] periodically.
+    /// Sets resource limits. The limits on memory and processes are not enforced automatically: the
+    /// caller has to call [`SandboxProcess::exceeded_limit`] periodically.
     pub fn limit(&mut self, limits: SandboxLimits) -> &mut Self {
         self.limits = limits;
         self
     }
 
     /// Starts the sandbox, and returns once `execve` of the command has succeeded.
-    pub fn spawn(self) -> Result<SandboxProcess, Error> {
+    pub fn spawn(self) -> Result<SandboxProcess, SandboxError> {
         SandboxProcess::start(&setup::SandboxSetup::new(self)?)
     }
 }

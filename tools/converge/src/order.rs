@@ -1,7 +1,8 @@
 //! The dependencies among the actions of a configuration script.
 //!
-//! An action is identified by its index in the script. Its ancestors are the actions that must run before
-//! it, directly or indirectly. A sequence is a list of actions in which each follows all its ancestors.
+//! An action is a shell command, a Puppet resource or an Ansible task, and is identified by its
+//! index in the script. Its ancestors are the actions that must run before it, directly or
+//! indirectly. A sequence is a list of actions in which each follows all its ancestors.
 
 use std::collections::HashMap;
 
@@ -9,7 +10,7 @@ use store_core::{Error, Result};
 
 use crate::script::ScriptAction;
 
-/// The number of assertions grows with the square of the number of actions, so that number is limited.
+/// Each pair of actions is checked, so the work grows with the square of the number of actions.
 const MAX_ACTIONS: usize = 1000;
 
 /// The dependency graph of a script. It has no cycle.
@@ -28,7 +29,7 @@ impl DependencyOrder {
             return Err(Error::input("the script has no action"));
         }
         if count > MAX_ACTIONS {
-            let message = format!("the script has {count} actions, and may have {MAX_ACTIONS}");
+            let message = format!("the script has {count} actions, but the limit is {MAX_ACTIONS}");
             return Err(Error::input(message).hint("test it in parts"));
         }
         let index_by_name: HashMap<_, _> =
@@ -165,7 +166,7 @@ impl DependencyOrder {
 
 fn unknown_dependency(action: &ScriptAction, name: &str, actions: &[ScriptAction]) -> Error {
     let mut error = Error::input(format!(
-        "{} is to come after '{name}', and there is no such action",
+        "{} has to run after '{name}', and there is no such action",
         action.name
     ));
     let distances =

@@ -32,9 +32,11 @@ struct GraphNode {
     references: Vec<usize>,
     /// The text in the node's box. Like a store path, it has no character that DOT or XML must escape.
     label: String,
-    /// The kinds of variant, such as `asan`, that this derivation is built as.
+    /// The variants that this derivation is built as. A variant is another way to build a package,
+    /// such as `asan`.
     variants: Vec<String>,
-    /// Whether variants or replacements have changed this derivation, directly or through its inputs.
+    /// Whether a variant or a replaced package (`--replace`) has changed this derivation, directly
+    /// or through its inputs.
     is_changed: bool,
 }
 
@@ -107,10 +109,10 @@ impl DependencyGraph {
         let edge_count: usize = self.nodes.iter().map(|node| node.references.len()).sum();
         if node_count > MAX_SVG_NODES || edge_count > MAX_SVG_EDGES {
             return Err(Error::input(format!(
-                "the graph has {node_count} nodes and {edge_count} edges; a picture may have \
-                 {MAX_SVG_NODES} and {MAX_SVG_EDGES}"
+                "the graph has {node_count} nodes and {edge_count} edges, but an SVG may have at most \
+                 {MAX_SVG_NODES} nodes and {MAX_SVG_EDGES} edges"
             ))
-            .hint("give the DOT to Graphviz, or draw a part"));
+            .hint("use --dot and draw the graph with Graphviz, or choose a smaller object"));
         }
         let mut graph = VisualGraph::new(Orientation::LeftToRight);
         let handles: Vec<_> =

@@ -31,7 +31,9 @@ use crate::streams::{self, RecordedRun};
 const SANDBOX_WORK_DIRECTORY: &str = "/work";
 /// The name, in the run directory, of the directory for coverage counters and sanitizer logs.
 const INSTRUMENTATION_DIRECTORY: &str = "drop";
-/// If the inputs were hashed longer ago than this, they are hashed again before a cache hit is used.
+/// The inputs are hashed while the packages are built, and the user may edit them during a long
+/// build. So if the hashes are older than this, the inputs are hashed again before a cache hit is
+/// used.
 const MAX_DIGEST_AGE: Duration = Duration::from_millis(250);
 
 /// Runs a command in a sandbox, or replays its cached result, and returns the command's exit status.
@@ -48,8 +50,9 @@ pub fn run(
         if invocation.secrets.is_empty() {
             return run_with_cache(request, &invocation, &excluded, services, frontend);
         }
-        // A cache key without the secret would replay what another secret produced, and a key
-        // with it would let a reader of the cache test guesses. The output may also encode it.
+        // A run with a secret cannot be cached safely. If the key left the secret out, a run would
+        // replay the result of another secret. If the key included it, a reader of the cache could
+        // test guesses against the key. The command's output may also contain the secret.
         frontend.print_message("warning: a run with --secret-env is never cached");
     }
     let environment = RunEnvironment::realise(request.packages, services.clone())?;
@@ -71,8 +74,9 @@ fn run_with_cache(
 ) -> Result<ExitStatus, ErrorList> {
     let store: &Store = services.store()?;
     let list_inputs = || inputs::list(&invocation.inputs, excluded);
-    let hash_inputs = || -> Result<(Vec<Digest>, Instant)> {
-        Ok((cache::input_digests(store, &list_inputs()?)?, Instant::now()))
+    let hash_inputs = || -> Result<HashedInputs> {
+        let digests = cache::input_digests(store, &list_inputs()?)?;
+        Ok(HashedInputs { digests, hashed_at: Instant::now() })
     };
     // The inputs are hashed while the packages are evaluated and built.
     let (environment, early_digests) = thread::scope(|scope| {
@@ -98,13 +102,13 @@ fn run_with_cache(
         CommandCache::new(store, &host, &environment, invocation, digests, stdin_digest)
     };
 
-    let (digests, hashed_at) = early_digests.or_else(|_| hash_inputs())?;
+    let HashedInputs { digests, hashed_at } = early_digests.or_else(|_| hash_inputs())?;
     let cache = cache_for(&digests);
     let builder = services.builder()?;
     cache.download_failures(builder);
     if !request.rerun
         && let Some(result) = cache.look_up(builder)?
-        && (hashed_at.elapsed() < MAX_DIGEST_AGE || hash_inputs()?.0 == digests)
+        && (hashed_at.elapsed() < MAX_DIGEST_AGE || hash_inputs()?.digests == digests)
     {
         return Ok(run.replay(&result)?);
     }
@@ -114,6 +118,12 @@ fn run_with_cache(
     let cache = cache_for(&cache::input_digests(store, &inputs)?);
     let output_limit = settings.build_options.limits.log;
     Ok(run.run_and_cache(&inputs, stdin, output_limit, &cache)?)
+}
+
+/// The digest of each input, and when the inputs had those contents.
+struct HashedInputs {
+    digests: Vec<Digest>,
+    hashed_at: Instant,
 }
 
 /// One run of a command whose packages have been built.

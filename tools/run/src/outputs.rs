@@ -281,8 +281,9 @@ impl OutputSource<'_> {
     /// Returns the mode to give the host's copy of the file at `path`, or `None` if the copy is to keep
     /// the file's own mode and time. `new` describes that file, and `old` the host's file that it replaces.
     ///
-    /// A command that was given normalised inputs could not see that a file was private. So the group and
-    /// other users get no permissions on the new file unless they could read the old one.
+    /// With `--cache`, the command's copies of the inputs have fixed modes (they are *normalised*),
+    /// so the command could not see that a file was private. So the group and other users get no
+    /// permissions on the new file unless they could read the old one.
     fn mode_override(self, path: &Path, new: &Metadata, old: Option<&Metadata>) -> Option<u32> {
         let mode = match self {
             Self::Command(copies) if !copies.are_normalised => return None,
@@ -329,7 +330,9 @@ fn check_replaceable(target: &Path, old: Option<&Metadata>, new: &Metadata) -> R
     let problem = match old {
         _ if is_special(new) => "would be a socket or a pipe",
         // Git runs the programs that hooks and settings in `.git` name.
-        Some(_) if target.ends_with(".git") => "is Git's, and the command made one of its own",
+        Some(_) if target.ends_with(".git") => {
+            "is Git's own data, and the command's version may not replace it"
+        }
         Some(old) if old.is_dir() && !new.is_dir() => "is a directory, and the command made a file",
         Some(old) if old.is_file() && new.is_dir() => "is a file, and the command made a directory",
         Some(old) if is_special(old) => "is a device or a pipe",

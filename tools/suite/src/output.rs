@@ -8,7 +8,7 @@ use std::fs;
 use store_core::{Context, ErrorCategory, Result, files};
 use store_coverage::plot::{CoveragePlot, PlotColumn, PlotCurve, PlotValue};
 
-use crate::program::InstrumentedProgram;
+use crate::program::CompiledProgram;
 use crate::test_suite::TestSuite;
 use crate::{CoverageGoal, SuiteOptions, SuiteResults, TableFormat, harness};
 
@@ -37,11 +37,12 @@ pub fn clear_output(options: &SuiteOptions) -> Result<()> {
     write_file(options, options.format.file_name(), empty_table.as_bytes())
 }
 
-/// Writes the table of results, the plot, the covering test and the reduced suite.
+/// Writes the table of results, the plot, the first test that calls the error function, and the
+/// reduced suite (a subset of the tests with the same coverage).
 pub(super) fn write(
     results: &SuiteResults,
     suite: &mut TestSuite,
-    program: &InstrumentedProgram,
+    program: &CompiledProgram,
     options: &SuiteOptions,
 ) -> Result<()> {
     let kept_tests = choose_kept_tests(results, program, options);
@@ -67,7 +68,7 @@ pub(super) fn write(
 /// Returns the sorted indices of the tests that make up the reduced suite.
 fn choose_kept_tests(
     results: &SuiteResults,
-    program: &InstrumentedProgram,
+    program: &CompiledProgram,
     options: &SuiteOptions,
 ) -> Vec<usize> {
     let reached: Vec<_> = results.tests.iter().map(|test| &*test.reached).collect();

@@ -1,7 +1,8 @@
 //! Turns the report of `store converge` into a `junit.xml`.
 //!
-//! Each action is a test case, which fails if there is a finding about it. An error that ended the run early
-//! is a further test case.
+//! Each action (a shell command, Puppet resource or Ansible task) is a test case, which fails if
+//! the report has a finding about that action. An error that ended the run early is a further test
+//! case.
 
 use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 
@@ -37,7 +38,7 @@ fn action_status(report: &ConvergeReport, action: &String) -> JunitStatus {
             .collect();
         JunitStatus::Failed { message: first.title(), details: texts.join("\n\n") }
     } else if report.is_incompletely_tested(action) {
-        JunitStatus::Skipped { message: "not tested to the end".into() }
+        JunitStatus::Skipped { message: "not all checks of this action were made".into() }
     } else {
         JunitStatus::pass(report.flakiness.message())
     }
