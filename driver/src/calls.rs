@@ -167,6 +167,9 @@ pub(crate) type CallResult<T = Value> = Result<T, CallError>;
 pub(crate) enum CallError {
     /// What the script asked to have checked is not true. Python raises `RequestedAssertionFailed`.
     Assertion(String),
+    /// Like `Assertion`, for a command that had to succeed. The script also gets the end of the
+    /// command's standard error, so that it can word an error of its own.
+    CommandFailed { message: String, stderr: String },
     /// The call could not be carried out. Python raises `MachineError`.
     Machine(String),
     /// The test is over, and the script cannot catch this error.
@@ -176,7 +179,9 @@ pub(crate) enum CallError {
 impl CallError {
     fn message(&self) -> &str {
         match self {
-            Self::Assertion(message) | Self::Machine(message) => message,
+            Self::Assertion(message)
+            | Self::CommandFailed { message, .. }
+            | Self::Machine(message) => message,
             Self::Fatal(error) => &error.message,
         }
     }

@@ -106,7 +106,7 @@ fn serve_client(
     });
     let end =
         server::serve(&network, socket, ScriptMode::Fork, description, &mut |_| Ok(Value::Null));
-    let failure = end.into_error().map(|error| diagnosis::diagnose(&network, &error.message));
+    let failure = end.into_error().map(|error| diagnosis::diagnose(&network, &error));
     network.stop()?;
 
     let mut report = reporting::report(&network);

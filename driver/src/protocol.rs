@@ -135,6 +135,12 @@ impl<'a> AnswerWriter<'a> {
         self.send(id, json!({ "error": { "kind": kind, "message": message } }), &[]);
     }
 
+    /// Sends the error for a command that had to succeed, with the end of its standard error.
+    pub(crate) fn send_command_failure(&self, id: &Value, message: &str, stderr: &str) {
+        let error = json!({ "kind": "assertion", "message": message, "stderr": stderr });
+        self.send(id, json!({ "error": error }), &[]);
+    }
+
     fn send(&self, id: &Value, mut message: Value, payload: &[u8]) {
         if !id.is_null() {
             message["id"] = id.clone();

@@ -244,6 +244,9 @@ impl CallServer<'_> {
             Err(CallError::Assertion(message)) => {
                 self.answers.send_error(&call.id, "assertion", &message);
             }
+            Err(CallError::CommandFailed { message, stderr }) => {
+                self.answers.send_command_failure(&call.id, &message, &stderr);
+            }
             Err(CallError::Machine(message)) => {
                 self.answers.send_error(&call.id, "machine", &message);
             }

@@ -40,6 +40,9 @@ class MachineError(Exception):
 class RequestedAssertionFailed(AssertionError):
     """A check that the script asked for has failed, such as a command that had to succeed."""
 
+    # If a command had to succeed and did not, this is the end of its standard error.
+    stderr: str = ""
+
 
 class Fatal(BaseException):
     """A failure that normally ends the test at once. At an interactive prompt, it is raised
@@ -100,7 +103,10 @@ class Call:
         if self.sink_error:
             raise self.sink_error
         if error := answer.get("error"):
-            raise EXCEPTION_BY_KIND[error["kind"]](error["message"])
+            exception = EXCEPTION_BY_KIND[error["kind"]](error["message"])
+            if isinstance(exception, RequestedAssertionFailed):
+                exception.stderr = error.get("stderr", "")
+            raise exception
         return answer["result"]
 
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 AnyPath = str | os.PathLike[str]
 CHUNK_SIZE = 1 << 20
+# The error for a failed copy quotes at most this many lines of the standard error.
+MAX_QUOTED_LINES = 20
 
 
 class Files(Commands):
@@ -112,7 +114,8 @@ class Files(Commands):
             try:
                 yield
             except RequestedAssertionFailed as error:
-                why = str(error).rpartition("its standard error ends:")[2]
+                lines = error.stderr.rstrip().splitlines()[-MAX_QUOTED_LINES:]
+                why = "".join(f"\n  | {line.rstrip()}" for line in lines) or f" {error}"
                 raise MachineError(f"{self.name}: cannot copy {subject}:{why}") from None
 
 

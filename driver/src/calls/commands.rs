@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use store_agent::{Command, Input, Stream};
 use store_core::{Error, Result};
 
-use super::CallResult;
 use super::machine_call::MachineCall;
 use super::not_run::{self, NotRunReason};
+use super::{CallError, CallResult};
 use crate::logs::{OutputEcho, append_to_tail, quote_tail};
 use crate::network::agent::{RequestEnd, RequestEvent};
 use crate::protocol::call::CommandParameters;
@@ -185,8 +185,11 @@ impl<'a> CommandRunner<'a> {
             }
             Some(status) => {
                 let output = run.quote_output();
-                Err(call
-                    .assertion_error(&format!("`{command}` failed with status {status}{output}")))
+                let name = call.node.name();
+                Err(CallError::CommandFailed {
+                    message: format!("{name}: `{command}` failed with status {status}{output}"),
+                    stderr: String::from_utf8_lossy(&run.stderr_tail).into_owned(),
+                })
             }
             None if run.machine_went_off => Err(call.went_off_error()),
             None => {

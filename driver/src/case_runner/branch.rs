@@ -173,7 +173,7 @@ fn examine_failure(
     {
         network.log.show(&format!("warning: {}", problem.message));
     }
-    let message = diagnosis::diagnose(network, &error.message);
+    let message = diagnosis::diagnose(network, &error);
     let failure = StepFailure::new(&context.tree, end.step, Error { message, ..error }, line);
     Ok(if end.is_step_to_blame { failure } else { failure.blaming_only_the_case() })
 }

@@ -48,18 +48,27 @@ impl RecentJournal {
     }
 
     /// Quotes the last entries of the units whose names occur as words in `subject`, which is the
-    /// argument of a call, such as a command. Quotes those of all units if no such unit has an
-    /// entry.
-    pub(super) fn quote_related(&self, subject: &str) -> String {
+    /// argument of a script's call, such as a command. If no such unit has an entry, this quotes
+    /// the last entries of all units.
+    ///
+    /// `quoted_units` are the units whose entries the error message shows elsewhere. If the quote
+    /// would end with an entry of one of those units, the result is empty.
+    pub(super) fn quote_related(&self, subject: &str, quoted_units: &[&str]) -> String {
         let is_name_character =
             |character: char| character.is_alphanumeric() || "-_@".contains(character);
         let words: Vec<_> = subject
             .split(|character| !is_name_character(character))
             .filter(|word| !word.is_empty())
             .collect();
-        let lines =
-            self.quote(|unit| unit.rsplit_once('.').is_some_and(|(name, _)| words.contains(&name)));
-        if lines.is_empty() { self.quote(|_| true) } else { lines }
+        let is_named =
+            |unit: &str| unit.rsplit_once('.').is_some_and(|(name, _)| words.contains(&name));
+        let names_a_unit = self.entries.iter().any(|entry| is_named(&entry.unit));
+        let is_related = |unit: &str| !names_a_unit || is_named(unit);
+        let last_entry = self.entries.iter().rfind(|entry| is_related(&entry.unit));
+        if last_entry.is_some_and(|entry| quoted_units.contains(&entry.unit.as_str())) {
+            return String::new();
+        }
+        self.quote(is_related)
     }
 
     /// Quotes the last entries of the units that `is_wanted` selects, each on a new, indented line.
@@ -85,7 +94,16 @@ mod tests {
         let mut journal = RecentJournal::default();
         journal.add("nginx.service", "from nginx\n");
         journal.add("cron.service", "from cron\n");
-        assert_eq!(journal.quote_related("systemctl restart nginx"), "\n  | from nginx");
-        assert_eq!(journal.quote_related("true"), "\n  | from nginx\n  | from cron");
+        assert_eq!(journal.quote_related("systemctl restart nginx", &[]), "\n  | from nginx");
+        assert_eq!(journal.quote_related("true", &[]), "\n  | from nginx\n  | from cron");
+    }
+
+    #[test]
+    fn a_quote_that_would_end_in_an_already_quoted_unit_is_left_out() {
+        let mut journal = RecentJournal::default();
+        journal.add("nginx.service", "from nginx\n");
+        journal.add("cron.service", "from cron\n");
+        assert_eq!(journal.quote_related("true", &["cron.service"]), "");
+        assert_eq!(journal.quote_related("nginx", &["cron.service"]), "\n  | from nginx");
     }
 }

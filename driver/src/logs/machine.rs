@@ -67,6 +67,16 @@ struct JobLog {
     last_failure: Option<String>,
 }
 
+/// A job or a systemd unit that last ended with an error.
+#[derive(Debug, PartialEq)]
+pub(crate) struct FailedService {
+    pub machine: String,
+    /// The unit whose journal entries `paragraph` quotes. It is `None` for a job.
+    pub quoted_unit: Option<String>,
+    /// The text to append to an error message. It starts with a newline.
+    pub paragraph: String,
+}
+
 /// The part of a [`MachineLog`] that is not in its files. A step snapshot holds it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedMachineLog {
@@ -203,9 +213,10 @@ impl MachineLog {
     }
 
     /// Returns a paragraph with the end of the journal, or an empty text if there is no journal. If
-    /// `subject` names any units, only their entries are quoted.
-    pub(crate) fn quote_journal(&self, subject: &str) -> String {
-        let lines = self.recent_journal.lock().quote_related(subject);
+    /// `subject` names any units, only their entries are quoted. The text is also empty if it
+    /// would end with an entry of one of `quoted_units`, which the caller quotes elsewhere.
+    pub(crate) fn quote_journal(&self, subject: &str, quoted_units: &[&str]) -> String {
+        let lines = self.recent_journal.lock().quote_related(subject, quoted_units);
         if lines.is_empty() {
             lines
         } else {
@@ -213,23 +224,31 @@ impl MachineLog {
         }
     }
 
-    /// Returns a paragraph for each of the first few jobs and units that last ended with an error.
-    pub(crate) fn describe_failed_services(&self) -> Vec<String> {
-        let mut paragraphs = Vec::new();
+    /// Describes the first few jobs and units that last ended with an error.
+    pub(crate) fn describe_failed_services(&self) -> Vec<FailedService> {
+        let machine = &self.name;
+        let mut services: Vec<FailedService> = Vec::new();
         for (name, job) in &self.jobs {
             if let Some(failure) = &job.lock().last_failure {
-                paragraphs.push(format!("\non {}, the job {name} {failure}", self.name));
+                services.push(FailedService {
+                    machine: machine.clone(),
+                    quoted_unit: None,
+                    paragraph: format!("\non {machine}, the job {name} {failure}"),
+                });
             }
         }
-        paragraphs.sort();
+        services.sort_by(|left, right| left.paragraph.cmp(&right.paragraph));
         let journal = self.recent_journal.lock();
         for (unit, status) in &journal.failed_units {
             let lines = journal.quote(|other| other == unit);
-            paragraphs
-                .push(format!("\non {}, {unit} ended with status {status}:{lines}", self.name));
+            services.push(FailedService {
+                machine: machine.clone(),
+                quoted_unit: Some(unit.clone()),
+                paragraph: format!("\non {machine}, {unit} ended with status {status}:{lines}"),
+            });
         }
-        paragraphs.truncate(MAX_FAILURES_NAMED);
-        paragraphs
+        services.truncate(MAX_FAILURES_NAMED);
+        services
     }
 
     /// Returns the last few processes that the OOM killer has ended in this boot, such as "120
@@ -447,10 +466,10 @@ mod tests {
         let failures = log.describe_failed_services();
         assert_eq!(failures.len(), 2);
         assert_eq!(
-            failures[0],
+            failures[0].paragraph,
             "\non m, the job web ended with status 2; its output ends:\n  | no config"
         );
-        assert!(failures[1].starts_with("\non m, other.service ended with status 3:"));
+        assert!(failures[1].paragraph.starts_with("\non m, other.service ended with status 3:"));
         log.begin_boot();
         assert!(log.describe_failed_services().is_empty());
     }

@@ -7,7 +7,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use store_core::ErrorKind;
+use store_core::{Error, ErrorKind};
 
 use super::TestNetwork;
 
@@ -17,15 +17,15 @@ const JOURNAL_DELAY: Duration = Duration::from_millis(300);
 const MAX_FAILED_SERVICES: usize = 5;
 const MAX_FAULTY_LINKS: usize = 6;
 
-/// Returns `message` with all explanations added. It also saves a screenshot of each machine that
-/// has a screen, so the machines should still be running.
-pub(crate) fn diagnose(network: &TestNetwork<'_>, message: &str) -> String {
-    let findings = describe_sanitizer_findings(network, message);
+/// Returns the message of `error` with all explanations added. This also saves a screenshot of each
+/// machine that has a screen, so call it while the machines still run.
+pub(crate) fn diagnose(network: &TestNetwork<'_>, error: &Error) -> String {
+    let findings = describe_sanitizer_findings(network, error);
     save_screenshots(network);
     if network.nodes.iter().any(|node| node.has_systemd() && node.is_on()) {
         thread::sleep(JOURNAL_DELAY);
     }
-    format!("{message}{findings}{}", describe_circumstances(network))
+    format!("{}{findings}{}", error.message, describe_circumstances(network))
 }
 
 /// Describes the held processes, the network faults, the journal of the machine that was used last,
@@ -37,7 +37,7 @@ pub(crate) fn describe_circumstances(network: &TestNetwork<'_>) -> String {
     }
     text += &describe_network_faults(network);
 
-    let failed_services: String = network
+    let failed_services: Vec<_> = network
         .nodes
         .iter()
         .flat_map(|node| node.log.describe_failed_services())
@@ -46,24 +46,29 @@ pub(crate) fn describe_circumstances(network: &TestNetwork<'_>) -> String {
     if let Some(call) = network.timeline.last_machine_call()
         && let Some(node) = network.node(&call.machine)
     {
-        let journal = node.log.quote_journal(&call.subject);
-        let is_quoted_below =
-            journal.lines().last().is_some_and(|line| failed_services.contains(line));
-        if !is_quoted_below {
-            text += &journal;
-        }
+        let quoted_units: Vec<&str> = failed_services
+            .iter()
+            .filter(|service| service.machine == call.machine)
+            .filter_map(|service| service.quoted_unit.as_deref())
+            .collect();
+        text += &node.log.quote_journal(&call.subject, &quoted_units);
     }
-    text + &failed_services + &describe_oom_kills(network)
+    for service in &failed_services {
+        text += &service.paragraph;
+    }
+    text + &describe_oom_kills(network)
 }
 
-/// Returns the sanitizers' reports that `message` does not quote already.
-fn describe_sanitizer_findings(network: &TestNetwork<'_>, message: &str) -> String {
-    let mut findings = Vec::new();
+/// Returns the sanitizers' reports, except for a report that is itself the test's `failure`.
+fn describe_sanitizer_findings(network: &TestNetwork<'_>, failure: &Error) -> String {
+    let mut findings: Vec<Error> = Vec::new();
     findings.extend(
         network.watchdog.failure().filter(|error| error.kind == ErrorKind::SanitizerFinding),
     );
     findings.extend(network.nodes.iter().filter_map(|node| node.log.check_sanitizers().err()));
-    findings.retain(|finding| !message.contains(&finding.message));
+    if failure.kind == ErrorKind::SanitizerFinding {
+        findings.retain(|finding| finding.message != failure.message);
+    }
     findings.iter().map(|finding| format!("\n{}", finding.message)).collect()
 }
 

@@ -54,6 +54,10 @@ STRING_LENGTH_FIELDS = {"length", "len", "_M_string_length", "_M_len"}
 """The names that the length has in those types."""
 
 
+class ProbeError(Exception):
+    """A problem that this program has found itself. Its message is ready for the test script."""
+
+
 def main() -> None:
     request = json.loads(Path("/request").read_text())
     for setting in GDB_SETTINGS:
@@ -65,8 +69,10 @@ def main() -> None:
     methods = {"probe": probe, "backtrace": backtrace, "force_return": force_return}
     try:
         answer = {"result": methods[request["method"]](request)}
+    except ProbeError as error:
+        answer = {"error": f"{describe_call(request)}: {error}"}
     except gdb.error as error:
-        answer = {"error": explain_error(str(error), request)}
+        answer = {"error": f"{describe_call(request)}: {explain_gdb_error(str(error))}"}
     Path("/exchange/answer").write_text(json.dumps(answer))
     gdb.execute("disconnect")
 
@@ -75,12 +81,12 @@ def probe(request: Request) -> Any:
     """Evaluates an expression in one of the thread's frames."""
     frame = next(itertools.islice(visible_frames(request), request["frame"] or 0, None), None)
     if frame is None:
-        raise gdb.error(f"there is no frame {request['frame']}")
+        raise ProbeError(f"there is no frame {request['frame']}")
     frame.select()
     value = gdb.parse_and_eval(request["expression"] or "")
     # A struct of which only some members are optimised out is still worth returning.
     if value.is_optimized_out and type_code(value) not in RECORD_TYPE_CODES:
-        raise gdb.error("value has been optimized out")
+        raise ProbeError(f"value has been optimized out; {OPTIMISATION_HINT}")
     return to_json(value)
 
 
@@ -111,9 +117,9 @@ def force_return(request: Request) -> Any:
     result_kind = request["stops"]["result"]
     watched, *outer = itertools.islice(visible_frames(request), MAX_CALLER_SEARCH_FRAMES)
     if result_kind == "impossible":
-        raise gdb.error("only a number or a pointer that the compiler has kept can be forced")
+        raise ProbeError("only a number or a pointer that the compiler has kept can be forced")
     if result_kind != "any" and (expression is None) != (result_kind == "nothing"):
-        raise gdb.error(f"the function returns {'nothing' if expression else 'a value'}")
+        raise ProbeError(f"the function returns {'nothing' if expression else 'a value'}")
     watched.select()
     registers = result_register(expression, result_kind) if expression else {}
     # If the watch is at the function's return, or after an earlier `force_return`, the thread is
@@ -121,7 +127,7 @@ def force_return(request: Request) -> Any:
     if inline_depth(request) is not None:
         caller = next((frame for frame in outer if frame.type() != gdb.TAILCALL_FRAME), None)
         if watched.type() == gdb.INLINE_FRAME or caller is None:
-            raise gdb.error(
+            raise ProbeError(
                 f"this copy of the function is inlined, or has no caller; {OPTIMISATION_HINT}"
             )
         for name in CALLER_REGISTERS:
@@ -148,7 +154,7 @@ def result_register(expression: str, result_kind: str) -> dict[str, float]:
     if result_kind == "double" or (result_kind == "any" and is_float):
         return {"xmm0.v2_double[0]": float(number)}
     if is_float:
-        raise gdb.error("the function returns an integer")
+        raise ProbeError("the function returns an integer")
     return {"rax": int(number) % (1 << 64)}
 
 
@@ -262,7 +268,7 @@ def is_char(value_type: gdb.Type) -> bool:
     return value_type.strip_typedefs().unqualified().name == "char" and value_type.sizeof == 1
 
 
-def explain_error(gdb_message: str, request: Request) -> str:
+def explain_gdb_error(gdb_message: str) -> str:
     """Turns one of gdb's errors into a message for the script, with a hint where one helps."""
     message = gdb_message.splitlines()[0].rstrip(".")
     if "optimized out" in gdb_message:
@@ -275,10 +281,15 @@ def explain_error(gdb_message: str, request: Request) -> str:
         message += "; this frame has no debug information, which `--variant debug=NAME` gives"
     elif "while in a function called from GDB" in gdb_message:
         message = f"the call has crashed, and is undone: {message.partition(' while in')[0]}"
-    call = request["method"]
+    return message
+
+
+def describe_call(request: Request) -> str:
+    """Names the script's call for an error message, such as "probe `size`"."""
+    call: str = request["method"]
     if request["expression"]:
         call += f" `{request['expression']}`"
-    return f"{call}: {message}"
+    return call
 
 
 main()
