@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use store_core::{CancellationToken, Error, ErrorKind};
 
-/// The longest that a wait blocks before it checks whether all machines still run. The back ends
-/// send no event when a machine ends, so this has to be polled.
+/// The longest that a wait blocks before it checks whether all machines still run. That has to be
+/// polled, because `Machine::ended` combines states that have no common event: the exit of a
+/// process, an error of the file system server, and an agent (our program in the machine) that has
+/// been gone for some seconds.
 pub(crate) const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// The pause between two looks at a state that is cheap to read and has no event, such as a file
 /// lock.

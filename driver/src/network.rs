@@ -63,6 +63,10 @@ impl<'a> TestNetwork<'a> {
         let switch = Switch::default();
         let clock = Arc::new(NetworkClock::from_host());
         let changes = ChangeSignal::default();
+        switch.on_new_packet({
+            let changes = changes.clone();
+            move || changes.notify()
+        });
         let mut nodes = Vec::new();
         for (station, manifest) in context.manifests.iter().enumerate() {
             for interface in &manifest.setup.interfaces {

@@ -168,8 +168,8 @@ impl<'a> Tunnel<'a> {
     }
 }
 
-/// Waits for the next reply to a request. Returns `None` once the machine is off, which has to be
-/// polled.
+/// Waits for the next reply to a request. Returns `None` once the machine is off. A reply ends the
+/// wait at once, but nothing announces that a machine has stopped, so that state is polled.
 fn next_reply(machine: &dyn Machine, request: &PendingRequest<'_>) -> Option<AgentReply> {
     loop {
         let reply = request.next(HEALTH_CHECK_INTERVAL);

@@ -41,8 +41,9 @@ pub struct AgentClient {
 /// The state that the client shares with its two threads.
 #[derive(Default)]
 struct Shared {
-    /// The channel for the replies to each pending request, by the request's ID.
-    calls: Mutex<HashMap<u32, SyncSender<AgentReply>>>,
+    /// The channel for the replies to each pending request, by the request's ID. `None` in
+    /// a channel is no reply, and only wakes the thread that waits for one.
+    calls: Mutex<HashMap<u32, SyncSender<Option<AgentReply>>>>,
     /// Set if the guest broke the protocol, or a request could not be sent.
     fault: OnceLock<String>,
     /// The bytes of a message that has arrived only in part.
@@ -74,7 +75,7 @@ pub(crate) struct ConnectionState {
 pub struct PendingRequest<'a> {
     agent: &'a AgentClient,
     id: u32,
-    replies: Receiver<AgentReply>,
+    replies: Receiver<Option<AgentReply>>,
 }
 
 /// A message from the agent about one request.
@@ -272,7 +273,7 @@ impl Shared {
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };
         if let Some(call) = call {
-            let _ = call.send(reply);
+            let _ = call.send(Some(reply));
         }
     }
 
@@ -290,13 +291,27 @@ impl PendingRequest<'_> {
         self.id
     }
 
-    /// Returns the next reply, or `None` if none arrives within the timeout.
+    /// Returns the next reply. Returns `None` if no reply arrives within the timeout, or if the
+    /// request's [waker](Self::waker) is called.
     pub fn next(&self, timeout: Duration) -> Option<AgentReply> {
         match self.replies.recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => {
                 Some(AgentReply::Done(Err("the request has ended".into())))
             }
-            reply => reply.ok(),
+            reply => reply.ok().flatten(),
+        }
+    }
+
+    /// Returns a function with which another thread can make [`Self::next`] return early. The
+    /// function does not block, and does nothing once the request has ended.
+    pub fn waker(&self) -> impl Fn() + Clone + Send + use<> {
+        let shared = self.agent.shared.clone();
+        let id = self.id;
+        move || {
+            if let Some(replies) = shared.calls.lock().get(&id) {
+                // If the channel is full, `next` returns at once anyway.
+                let _ = replies.try_send(None);
+            }
         }
     }
 }
@@ -312,9 +327,7 @@ impl Drop for PendingRequest<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    struct NullObserver;
-    impl Observer for NullObserver {}
+    use crate::NullObserver;
 
     /// Returns a client whose agent has already greeted, and the guest's end of its socket.
     fn connect(state: ConnectionState) -> (AgentClient, UnixStream) {
@@ -337,6 +350,14 @@ mod tests {
                 assert_eq!(store_agent::receive::<Request>(&mut stream).unwrap().command, command);
             }
         }
+    }
+
+    #[test]
+    fn a_waker_ends_the_wait_for_a_reply() {
+        let (agent, _guest) = connect(ConnectionState::default());
+        let call = agent.call(Command::Ping);
+        thread::spawn(call.waker());
+        assert!(call.next(Duration::MAX).is_none());
     }
 
     #[test]

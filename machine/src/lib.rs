@@ -140,7 +140,15 @@ pub trait Observer: Send + Sync {
     fn finding(&self, _text: &str) {}
     /// Receives the hits of watches.
     fn watch_update(&self, _update: store_agent::monitoring::WatchUpdate) {}
+
+    /// Is called when [`Machine::next_event`] has a new QMP event.
+    fn qmp_event_queued(&self) {}
 }
+
+/// An observer that discards everything.
+struct NullObserver;
+
+impl Observer for NullObserver {}
 
 /// Creates the command that gives a restored machine fresh entropy, so that its random numbers
 /// differ from those of other restores.

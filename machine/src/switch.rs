@@ -11,6 +11,7 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::BufReader;
 use std::net::IpAddr;
@@ -63,6 +64,8 @@ struct SwitchState {
     /// The machines that receive no frames until they send one. See
     /// [`Switch::isolate_during_boot`].
     isolated: HashSet<MachineId>,
+    /// Is called when `delivered` gets a new entry.
+    on_new_packet: Option<Box<dyn Fn() + Send>>,
 }
 
 /// The connection to one network interface of a machine.
@@ -166,6 +169,12 @@ impl Switch {
         found.min_by_key(|(_, sequence_number)| *sequence_number).map(|(packet, _)| packet)
     }
 
+    /// Sets a function that is called whenever [`Self::take_packet`] has a new packet to offer. The
+    /// function runs while the switch is locked, so it must not block or use the switch.
+    pub fn on_new_packet(&self, callback: impl Fn() + Send + 'static) {
+        self.0.lock().on_new_packet = Some(Box::new(callback));
+    }
+
     /// Starts to record every frame that is sent, in one file `vlanN.pcap` for each VLAN in
     /// `directory`.
     pub fn capture(&self, directory: &Path) {
@@ -262,7 +271,12 @@ impl SwitchState {
                 && target.is_none_or(|target| target == receiver)
             {
                 self.delivery_count += 1;
-                self.delivered.entry((origin, receiver, packet)).or_insert(self.delivery_count);
+                if let Entry::Vacant(entry) = self.delivered.entry((origin, receiver, packet)) {
+                    entry.insert(self.delivery_count);
+                    if let Some(on_new_packet) = &self.on_new_packet {
+                        on_new_packet();
+                    }
+                }
             }
         }
     }

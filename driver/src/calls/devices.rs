@@ -57,8 +57,7 @@ pub(super) fn read_console(call: &MachineCall<'_>, position: usize) -> CallResul
 /// Answers `next_event` with QEMU's next QMP event, or with `null` at the deadline.
 pub(super) fn next_qmp_event(call: &MachineCall<'_>) -> CallResult {
     let machine = call.node.machine().ok_or_else(|| call.machine_error("it is off"))?;
-    // The back end queues the events but does not announce them, so the queue is polled.
-    Ok(call.network.watchdog.poll(call.deadline, || Ok(machine.next_event()))?.into())
+    Ok(call.network.watchdog.wait_for_change(call.deadline, || Ok(machine.next_event()))?.into())
 }
 
 fn require_screen(call: &MachineCall<'_>) -> CallResult<()> {

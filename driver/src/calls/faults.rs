@@ -73,8 +73,9 @@ pub(super) fn wait_for_packet(context: &CallContext<'_>, query: &PacketQuery) ->
     let subject = describe_query(query);
     let deadline = context.deadline(query.timeout);
     context.record("", &subject, || {
-        // The switch keeps the delivered packets but does not announce them, so it is polled.
-        let found = network.watchdog.poll(deadline, || Ok(network.switch.take_packet(&filter)))?;
+        let found = network
+            .watchdog
+            .wait_for_change(deadline, || Ok(network.switch.take_packet(&filter)))?;
         let Some((from, to, packet)) = found else {
             let timeout = query.timeout.unwrap_or_default();
             return Err(CallError::Assertion(format!(

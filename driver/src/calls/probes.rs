@@ -191,7 +191,8 @@ fn accept_gdb(
     gdb: &SandboxProcess,
 ) -> CallResult<Option<UnixStream>> {
     let mut socket = None;
-    // No one blocking call waits for both a connection and an exit, so the two are polled.
+    // gdb is another process, and `SandboxProcess` has no way to wait for its exit and for a
+    // connection at once. So both are polled.
     let is_settled = call.network.watchdog.poll(call.deadline, || match listener.accept() {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             Ok(gdb.wait_timeout(Duration::ZERO).map(drop))

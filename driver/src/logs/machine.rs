@@ -53,7 +53,7 @@ pub(crate) struct MachineLog {
     boot_recording: Mutex<BootRecording>,
     /// The first report of a sanitizer that has not failed the test yet.
     sanitizer_finding: Mutex<Option<String>>,
-    /// Is notified of each new line of the transcript.
+    /// Is notified of each new line of the transcript, and of each QMP event.
     changes: ChangeSignal,
     pub counters: Mutex<CounterBuffer>,
     pub watches: MachineWatches,
@@ -97,7 +97,7 @@ struct SavedJobLog {
 
 impl MachineLog {
     /// Creates the log files of the machine `name`. `changes` is notified of each new line on its
-    /// console or in its journal, and of each change to its watches.
+    /// console or in its journal, of each QMP event, and of each change to its watches.
     pub(crate) fn new(
         branch_log: &BranchLog,
         name: &str,
@@ -407,6 +407,10 @@ impl Observer for MachineLog {
 
     fn watch_update(&self, bulletin: WatchUpdate) {
         self.watches.receive(bulletin);
+    }
+
+    fn qmp_event_queued(&self) {
+        self.changes.notify();
     }
 }
 

@@ -68,6 +68,7 @@ impl<'a> NodeAgent<'a> {
         let has_gone_off =
             || self.node.machine().is_none_or(|current| !Arc::ptr_eq(&current, &machine));
         let watchdog = &self.network.watchdog;
+        let _wake_on_cancel = watchdog.wake_on_cancel(deadline, request.waker());
         let end = watchdog.wait(deadline, |timeout| {
             match request.next(timeout) {
                 Some(AgentReply::Done(Ok(status))) => return Ok(Some(RequestEnd::Done(status))),
@@ -112,13 +113,25 @@ pub(super) fn wait_for_success(
     request: &PendingRequest<'_>,
     timeout: Duration,
 ) -> Result<bool> {
+    Ok(matches!(wait_for_result(context, machine, request, timeout)?, Some(Ok(_))))
+}
+
+/// Like [`wait_for_success`], but returns the request's status or the agent's error message.
+/// Returns `None` if the time runs out or the machine stops.
+pub(super) fn wait_for_result(
+    context: &TestContext<'_>,
+    machine: &dyn Machine,
+    request: &PendingRequest<'_>,
+    timeout: Duration,
+) -> Result<Option<Result<i32, String>>> {
     let deadline = Deadline::after(timeout);
-    // A machine's end has no event, so it is polled.
+    let _wake_on_interrupt = context.job.cancellation().on_cancel(request.waker());
+    // A reply or an interrupt ends the wait at once. Only `Machine::ended` has to be polled.
     while !deadline.remaining().is_zero() && machine.ended().is_none() {
         context.job.check_cancelled()?;
         if let Some(AgentReply::Done(result)) = request.next(HEALTH_CHECK_INTERVAL) {
-            return Ok(result.is_ok());
+            return Ok(Some(result));
         }
     }
-    Ok(false)
+    Ok(None)
 }

@@ -70,7 +70,8 @@ pub(crate) fn wait_until_off(
     node: &NetworkNode,
     deadline: Deadline<'_>,
 ) -> Result<bool> {
-    // A machine's end has no event. The watchdog notices it between two looks.
+    // Nothing announces that a machine has stopped. The watchdog finds that out by polling
+    // `Machine::ended` between two calls of this closure, and then marks the node as off.
     let is_off = network.watchdog.poll(deadline, || Ok((!node.is_on()).then_some(())))?.is_some();
     if is_off {
         node.state().unexpected_end = None;

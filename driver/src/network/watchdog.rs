@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use store_core::{CancelCallback, Error, Result};
+use store_core::{CancelCallback, CancellationToken, Error, Result};
 
 use crate::change_signal::ChangeSignal;
 use crate::context::TestContext;
@@ -38,6 +38,8 @@ struct WatchdogState {
     case_timeout: Option<Duration>,
     /// Why the test cannot go on.
     failure: Option<Error>,
+    /// Is cancelled when `failure` is set, and replaced when `failure` is cleared.
+    failure_token: CancellationToken,
     /// When the machines and the timeouts were last checked.
     checked_at: Instant,
 }
@@ -54,6 +56,7 @@ impl<'a> Watchdog<'a> {
             global_timeout: Some(context.global_timeout),
             case_timeout: None,
             failure: None,
+            failure_token: CancellationToken::new(),
             checked_at: Instant::now(),
         });
         let _wake_on_interrupt = changes.notify_on_cancel(context.job.cancellation());
@@ -82,6 +85,7 @@ impl<'a> Watchdog<'a> {
             let crash = self.nodes.iter().find_map(|node| node.check_health(self.log).err());
             state.failure = crash.or(timeout);
             if state.failure.is_some() {
+                state.failure_token.cancel();
                 self.changes.notify();
             }
         }
@@ -107,6 +111,30 @@ impl<'a> Watchdog<'a> {
                 return Ok(None);
             }
         }
+    }
+
+    /// Calls `wake` as soon as `deadline` is cancelled, the user interrupts, or the test fails.
+    /// `wake` should end the blocking call of an attempt in [`Self::wait`], and must not block.
+    /// Dropping the result unregisters `wake`.
+    ///
+    /// What has happened before this call does not count. So a request that cleans up after a
+    /// failure still gets one whole attempt.
+    #[must_use]
+    pub(crate) fn wake_on_cancel(
+        &self,
+        deadline: Deadline<'_>,
+        wake: impl Fn() + Clone + Send + 'static,
+    ) -> Vec<CancelCallback> {
+        let failure_token = self.state.lock().failure_token.clone();
+        let tokens =
+            [deadline.cancellation, Some(self.context.job.cancellation()), Some(&failure_token)];
+        let mut callbacks = Vec::new();
+        for token in tokens.into_iter().flatten() {
+            if !token.is_cancelled() {
+                callbacks.push(token.on_cancel(wake.clone()));
+            }
+        }
+        callbacks
     }
 
     /// Like [`Self::wait`], for a state whose changes are announced through [`Self::changes`].
@@ -155,7 +183,9 @@ impl<'a> Watchdog<'a> {
 
     /// Ends every wait, because the script has ended.
     pub(crate) fn abort(&self) {
-        self.state.lock().failure.get_or_insert_with(|| Error::failure("the test has ended"));
+        let mut state = self.state.lock();
+        state.failure.get_or_insert_with(|| Error::failure("the test has ended"));
+        state.failure_token.cancel();
         self.changes.notify();
     }
 
@@ -163,7 +193,9 @@ impl<'a> Watchdog<'a> {
     /// as long as they like.
     pub(crate) fn clear_failure_and_timeouts(&self) {
         let mut state = self.state.lock();
-        state.failure = None;
+        if state.failure.take().is_some() {
+            state.failure_token = CancellationToken::new();
+        }
         state.global_timeout = None;
         state.case_timeout = None;
     }
@@ -208,6 +240,7 @@ mod tests {
             global_timeout: Some(seconds(60)),
             case_timeout: Some(seconds(5)),
             failure: None,
+            failure_token: CancellationToken::new(),
             checked_at: Instant::now(),
         };
         let message = |test, case| {

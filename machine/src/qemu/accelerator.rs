@@ -14,7 +14,7 @@ use store_vmimage::Hardware;
 use super::guest::Guest;
 use super::{Accelerator, Qemu, arguments};
 use crate::agent::ConnectionState;
-use crate::{Machine, Observer, StopReason};
+use crate::{Machine, NullObserver, StopReason};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
 /// The name of the cache file that holds the trial's result, and of the lock that guards it.
@@ -111,8 +111,6 @@ fn open_device() -> Result<()> {
 /// Boots a guest with KVM, and waits for its agent to answer. The inner result says whether KVM
 /// works. The outer error is one that would also occur under emulation.
 fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
-    struct NullObserver;
-    impl Observer for NullObserver {}
     // A working KVM needs a fraction of the longer timeout. If the processor has no virtualisation
     // extensions, KVM is unlikely to work, so the wait is short.
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();

@@ -73,7 +73,7 @@ impl Guest {
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).context("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let agent = AgentClient::connect(agent, connection, observer.clone())?;
-        let monitor = QmpClient::connect(monitor)?;
+        let monitor = QmpClient::connect(monitor, observer.clone())?;
         let console = Console::listen(console, observer);
         Ok(Self {
             process,

@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use store_core::{Context, Error, Result};
 
+use crate::Observer;
+
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_LINE_LENGTH: u64 = 16 << 20;
 /// A guest can cause any number of events, so only the latest are kept.
@@ -51,7 +53,8 @@ struct EventState {
 }
 
 impl QmpClient {
-    pub(super) fn connect(mut socket: UnixStream) -> Result<Self> {
+    /// Starts the reading thread, which tells `observer` of each event that it queues.
+    pub(super) fn connect(mut socket: UnixStream, observer: Arc<dyn Observer>) -> Result<Self> {
         // QEMU sends no events before this command. The write fails if QEMU has already exited,
         // which its exit status explains better.
         let _ = socket.write_all(b"{\"execute\": \"qmp_capabilities\"}\n");
@@ -60,7 +63,8 @@ impl QmpClient {
         let state = Arc::<Mutex<EventState>>::default();
         let shared = state.clone();
         let (sender, replies) = mpsc::channel();
-        let listener = Mutex::new(Some(thread::spawn(move || listen(reader, &sender, &shared))));
+        let listener = thread::spawn(move || listen(reader, &sender, &shared, observer.as_ref()));
+        let listener = Mutex::new(Some(listener));
         Ok(Self { socket, replies: Mutex::new((replies, 0)), state, listener })
     }
 
@@ -140,7 +144,12 @@ impl QmpClient {
 }
 
 /// Reads QEMU's messages until the socket closes.
-fn listen(socket: UnixStream, replies: &Sender<Value>, state: &Mutex<EventState>) {
+fn listen(
+    socket: UnixStream,
+    replies: &Sender<Value>,
+    state: &Mutex<EventState>,
+    observer: &dyn Observer,
+) {
     let mut socket = BufReader::new(socket);
     let mut line = Vec::new();
     while let Ok(1..) = socket.by_ref().take(MAX_LINE_LENGTH).read_until(b'\n', &mut line) {
@@ -170,6 +179,8 @@ fn listen(socket: UnixStream, replies: &Sender<Value>, state: &Mutex<EventState>
                 state.events.pop_front();
             }
             state.events.push_back(message);
+            drop(state);
+            observer.qmp_event_queued();
         }
     }
 }
@@ -195,7 +206,7 @@ mod tests {
                 writeln!(&theirs, "{events}\n{reply}").unwrap();
             }
         });
-        QmpClient::connect(ours).unwrap()
+        QmpClient::connect(ours, Arc::new(crate::NullObserver)).unwrap()
     }
 
     #[test]

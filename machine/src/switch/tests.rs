@@ -194,6 +194,18 @@ fn losses_add_up() {
 }
 
 #[test]
+fn only_a_packet_with_new_headers_is_announced() {
+    let (switch, [a, _b]) = switch_with_machines([1, 1]);
+    let (sender, announcements) = std::sync::mpsc::channel();
+    switch.on_new_packet(move || sender.send(()).unwrap());
+    for to in [2, 2, 3] {
+        write(&a, &datagram(1, to, 0));
+    }
+    switch.drain(None).unwrap();
+    assert_eq!(announcements.try_iter().count(), 2);
+}
+
+#[test]
 fn a_delivered_packet_is_found_once() {
     let (switch, [a, b]) = switch_with_machines([1, 1]);
     write(&a, &datagram(1, 2, 1));

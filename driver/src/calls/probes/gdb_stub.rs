@@ -8,7 +8,9 @@
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::mem::offset_of;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use gdbstub::arch::{Arch, Registers};
 use gdbstub::common::Signal;
@@ -46,6 +48,11 @@ pub(super) fn serve(thread: HeldThread<'_>, socket: UnixStream) -> CallResult<()
     let call = thread.call;
     let mut reader = BufReader::new(socket.try_clone().context("copy a socket")?);
     socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set up gdb's socket")?;
+    let socket_to_shut_down = Arc::new(socket.try_clone().context("copy a socket")?);
+    let _wake_on_cancel = call.network.watchdog.wake_on_cancel(call.deadline, move || {
+        // The read that waits for gdb then returns the end of the stream.
+        let _ = socket_to_shut_down.shutdown(Shutdown::Read);
+    });
     let target = &mut ThreadTarget {
         thread,
         registers: Vec::new(),
@@ -71,6 +78,8 @@ pub(super) fn serve(thread: HeldThread<'_>, socket: UnixStream) -> CallResult<()
                     }
                 })?;
                 if length != Some(1) {
+                    // The stream also ends if the test has failed.
+                    call.network.watchdog.check()?;
                     return Ok(());
                 }
                 idle.incoming_data(target, byte[0])
