@@ -16,7 +16,7 @@ use super::LaunchedMachine;
 use crate::deadline::Deadline;
 use crate::logs::BootMessage;
 use crate::network::TestNetwork;
-use crate::network::agent::wait_for_success;
+use crate::network::agent::wait_for_result;
 use crate::node::NetworkNode;
 
 /// The entry of a boot snapshot that holds the machine's RAM, devices and disks.
@@ -246,9 +246,10 @@ impl<'a> BootSnapshots<'a> {
             .agent()
             .call(Command::SkipTime { from: frozen_at, to: self.network.clock.now() });
         machine.set_frozen(false)?;
-        if !wait_for_success(self.network.context, machine, &request, THAW_TIMEOUT)? {
-            return Err(Error::failure("the machine does not answer"));
+        match wait_for_result(self.network.context, machine, &request, THAW_TIMEOUT)? {
+            Some(Ok(_)) => Ok(()),
+            Some(Err(reason)) => Err(Error::failure(reason)),
+            None => Err(Error::failure("the machine does not answer")),
         }
-        Ok(())
     }
 }

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::dbus::with_systemd;
 use crate::{Result, system};
@@ -15,6 +15,9 @@ use crate::{Result, system};
 /// A jump up to this size needs no care. A timer can be that late anyway, if it falls due while a
 /// snapshot is taken.
 const MAX_HARMLESS_JUMP: Duration = Duration::from_secs(2);
+/// How long systemd may take to stop and start all timers around one jump. The host waits 60
+/// seconds for the whole request, so this is a little shorter, and the host still gets the error.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(55);
 
 /// The name of each calendar timer, and the time of its next run.
 #[derive(Default)]
@@ -41,12 +44,13 @@ impl Timers {
     pub(crate) fn skip(&self, from: Duration, to: Duration) -> Result<()> {
         let now =
             || (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + to).saturating_sub(from);
+        let deadline = Instant::now() + RESTART_TIMEOUT;
         let mut overdue = std::mem::take(&mut *self.0.lock().unwrap());
         overdue.retain(|(_, due)| needs_restart(*due, now(), from, to));
         for (timer, _) in &overdue {
             // This fails for a timer with `RefuseManualStop=`, which then keeps running.
             let _ = with_systemd(|bus| bus.call("StopUnit", &[timer, "ignore-dependencies"]));
-            wait_for_job(timer)?;
+            wait_for_job(timer, "stop", deadline)?;
         }
         system::set_clock(now())?;
         for (timer, _) in &overdue {
@@ -55,7 +59,7 @@ impl Timers {
             let stamp = File::open(format!("/var/lib/systemd/timers/stamp-{timer}"));
             let _ = stamp.and_then(|stamp| stamp.set_modified(SystemTime::now()));
             let _ = with_systemd(|bus| bus.call("StartUnit", &[timer, "ignore-requirements"]));
-            wait_for_job(timer)?;
+            wait_for_job(timer, "start", deadline)?;
         }
         Ok(())
     }
@@ -67,10 +71,20 @@ fn needs_restart(due: Duration, now: Duration, from: Duration, to: Duration) -> 
     (due <= now || to < from) && to.abs_diff(from) > MAX_HARMLESS_JUMP
 }
 
-/// Polls systemd until it has finished starting or stopping the timer, which runs no program and so
-/// is quick.
-fn wait_for_job(timer: &str) -> Result<()> {
-    while with_systemd(|bus| bus.unit(timer))?.has_job {}
+/// Waits until systemd has finished starting or stopping the timer, and fails at `deadline`. `verb`
+/// is "start" or "stop", for the error.
+///
+/// The agent's D-Bus client ignores systemd's signals, so this polls. It does not pause between
+/// queries, because a timer's start or stop runs no program and is normally over at once.
+fn wait_for_job(timer: &str, verb: &str, deadline: Instant) -> Result<()> {
+    while with_systemd(|bus| bus.unit(timer))?.has_job {
+        if Instant::now() >= deadline {
+            return Err(format!(
+                "cannot move the clock after a snapshot: systemd did not {verb} {timer} within \
+                 {RESTART_TIMEOUT:?}"
+            ));
+        }
+    }
     Ok(())
 }
 
