@@ -18,7 +18,7 @@ const STORE_CHANGE_TIME: &str = "1.0";
 
 /// The binaries that one test has looked at so far. All branches of the test share it.
 #[derive(Default)]
-pub(crate) struct BinaryCache {
+pub(crate) struct MachineBinaries {
     /// The file tables of the machines' root file systems.
     rootfs_tables: Mutex<HashMap<StorePath, Arc<Rootfs>>>,
     /// The scratch directories that hold the files which were copied out of machines.
@@ -43,7 +43,7 @@ pub(crate) struct ParsedBinaryKey {
     pub debug_path: Option<PathBuf>,
 }
 
-impl BinaryCache {
+impl MachineBinaries {
     /// Returns the host's path of the machine's file at `path`, if the store has that file.
     /// `change_time` is the time of the file's last change, as the agent has reported it.
     pub(crate) fn find_in_store(

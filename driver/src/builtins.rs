@@ -10,7 +10,7 @@ use store_fuse::Exporter;
 use store_vmimage::{BootImage, CacheKey, Manifest};
 
 use crate::backends::Backends;
-use crate::binaries::BinaryCache;
+use crate::binaries::MachineBinaries;
 use crate::case_tree::CaseTree;
 use crate::context::TestContext;
 use crate::coverage::TestInstrumentation;
@@ -88,7 +88,7 @@ impl MachineHarness {
             manifests: manifests.into_iter().map(Arc::new).collect(),
             tree,
             instrumentation,
-            binaries: BinaryCache::default(),
+            binaries: MachineBinaries::default(),
             python_client: None,
             host_key,
             global_timeout: Duration::from_secs(timeout_seconds),

@@ -15,7 +15,7 @@ use store_sandbox::Mount;
 use store_vmimage::{CacheKey, Manifest, Snapshot, SnapshotWriter};
 
 use crate::backends::Backends;
-use crate::binaries::BinaryCache;
+use crate::binaries::MachineBinaries;
 use crate::capacity::{self, BranchPermit};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
@@ -37,7 +37,7 @@ pub(crate) struct TestContext<'a> {
     pub tree: CaseTree,
     /// `None` if no program of the test is instrumented for coverage or with a sanitizer.
     pub instrumentation: Option<TestInstrumentation>,
-    pub binaries: BinaryCache,
+    pub binaries: MachineBinaries,
     /// The directory that holds the compiled Python package `store_driver`. `None` if the machines
     /// are driven by a tool that runs no script.
     pub python_client: Option<PathBuf>,

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use store_agent::InstrumentedProgram;
+use store_agent::ProgramWithCounters;
 use store_builder::BuildJob;
 use store_core::{EntryKind, Error, Result, files};
 use store_coverage::{
@@ -22,7 +22,7 @@ use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_saved_entry_aside};
 pub(crate) struct TestInstrumentation {
     /// For each machine, the programs whose counters the agent reads from the memory of their
     /// processes.
-    pub probes: Vec<Vec<InstrumentedProgram>>,
+    pub probes: Vec<Vec<ProgramWithCounters>>,
     /// The programs of the option `coverage.objects`, which were instrumented outside the store.
     external_programs: Vec<ExternalProgram>,
 }
@@ -161,7 +161,7 @@ fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
     Ok((name, tree.path_under(&job.store.real_path(&object), index)))
 }
 
-fn probe_for_agent(probe: store_coverage::CounterProbe) -> InstrumentedProgram {
+fn probe_for_agent(probe: store_coverage::CounterProbe) -> ProgramWithCounters {
     let store_coverage::CounterProbe { name, size, start, header, ranges } = probe;
-    InstrumentedProgram { name, size, start, header, ranges }
+    ProgramWithCounters { name, size, start, header, ranges }
 }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::{Command, Stream};
+use store_agent::{AgentCommand, Stream};
 use store_builder::{BuildJob, Progress, ProgressTask};
 use store_core::{Error, Result, ScratchDirectory};
 use store_vmimage::{Snapshot, SnapshotWriter};
@@ -87,7 +87,7 @@ impl RunningMachines<'_> {
     pub fn request(
         &self,
         machine: &str,
-        command: Command,
+        command: AgentCommand,
         timeout: Duration,
     ) -> Result<AgentResponse> {
         let network = &self.0;

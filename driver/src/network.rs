@@ -31,7 +31,7 @@ use store_machine::{Disks, LaunchOptions, Machine, Switch};
 use store_vmimage::MachineImage;
 
 use self::agent::NodeAgent;
-use self::watchdog::Watchdog;
+use self::watchdog::NetworkWatchdog;
 use crate::change_signal::ChangeSignal;
 use crate::clock::NetworkClock;
 use crate::context::TestContext;
@@ -45,7 +45,7 @@ use crate::timeline::Timeline;
 pub(crate) struct TestNetwork<'a> {
     pub context: &'a TestContext<'a>,
     pub log: &'a BranchLog,
-    pub watchdog: Watchdog<'a>,
+    pub watchdog: NetworkWatchdog<'a>,
     /// In the order of the test's manifests.
     pub nodes: Vec<Arc<NetworkNode>>,
     pub switch: Switch,
@@ -82,7 +82,7 @@ impl<'a> TestNetwork<'a> {
         Ok(Self {
             context,
             log,
-            watchdog: Watchdog::new(context, log, nodes.clone(), timeline.clone(), changes),
+            watchdog: NetworkWatchdog::new(context, log, nodes.clone(), timeline.clone(), changes),
             nodes,
             switch,
             port_forwards: PortForwards::default(),

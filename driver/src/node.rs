@@ -22,12 +22,12 @@ pub(crate) struct NetworkNode {
     pub log: Arc<MachineLog>,
     /// Is held while the machine is started, shut down or saved.
     pub power_lock: Mutex<()>,
-    state: Mutex<NodeState>,
+    state: Mutex<NetworkNodeState>,
 }
 
 /// The changing state of a node. A step snapshot holds the fields that serde does not skip.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct NodeState {
+pub(crate) struct NetworkNodeState {
     /// `None` while the machine is off.
     #[serde(skip)]
     pub machine: Option<Arc<dyn Machine>>,
@@ -71,7 +71,7 @@ impl NetworkNode {
         &self.manifest.name
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, NodeState> {
+    pub(crate) fn state(&self) -> MutexGuard<'_, NetworkNodeState> {
         self.state.lock()
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 
 use parking_lot::Mutex;
-use store_agent::{Command, MAX_CHUNK_SIZE};
+use store_agent::{AgentCommand, MAX_CHUNK_SIZE};
 use store_core::{Context, Result};
 use store_machine::{AgentReply, Machine, MachineId, PendingRequest};
 use store_vmimage::PortForward;
@@ -106,7 +106,7 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
                 // Writing no bytes tells the agent that the client has closed its side.
                 let length = client.read(&mut buffer).unwrap_or(0);
                 let bytes = buffer[..length].into();
-                let write = machine.agent().call(Command::Write { to: tunnel_id, bytes });
+                let write = machine.agent().call(AgentCommand::Write { to: tunnel_id, bytes });
                 if !matches!(next_reply(machine, &write), Some(AgentReply::Done(Ok(_))))
                     || length == 0
                 {
@@ -125,26 +125,30 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
 
 /// Returns the request that makes the agent connect to `port`. Without an `address`, the agent
 /// tries `localhost`, and then the machine's own addresses.
-pub(crate) fn connect_command(node: &NetworkNode, address: Option<&str>, port: u16) -> Command {
+pub(crate) fn connect_command(
+    node: &NetworkNode,
+    address: Option<&str>,
+    port: u16,
+) -> AgentCommand {
     let mut hosts = vec![address.unwrap_or("localhost").to_owned()];
     if address.is_none() {
         for interface in &node.manifest.setup.interfaces {
             hosts.extend(interface.addresses.iter().map(|(address, _)| address.clone()));
         }
     }
-    Command::Connect { hosts, port }
+    AgentCommand::Connect { hosts, port }
 }
 
 /// A TCP connection that the agent has opened inside a machine. It is closed when this is dropped.
 pub(crate) struct Tunnel<'a> {
     machine: &'a dyn Machine,
-    /// The request [`Command::Connect`], which lasts as long as the connection.
+    /// The request [`AgentCommand::Connect`], which lasts as long as the connection.
     connection: PendingRequest<'a>,
 }
 
 impl<'a> Tunnel<'a> {
     /// Sends a [`connect_command`]. Returns `None` if nothing listens, or if the machine goes off.
-    pub(crate) fn open(machine: &'a dyn Machine, connect: Command) -> Option<Self> {
+    pub(crate) fn open(machine: &'a dyn Machine, connect: AgentCommand) -> Option<Self> {
         let connection = machine.agent().call(connect);
         match next_reply(machine, &connection)? {
             AgentReply::Output(..) => Some(Self { machine, connection }),
@@ -160,7 +164,7 @@ impl<'a> Tunnel<'a> {
     /// Returns the next bytes, or `None` at the end. The agent sends bytes only when it is asked
     /// to, so a slow client cannot hold up the agent's other replies.
     fn read(&self) -> Option<Vec<u8>> {
-        let read = self.machine.agent().call(Command::Read(self.id()));
+        let read = self.machine.agent().call(AgentCommand::Read(self.id()));
         match next_reply(self.machine, &read)? {
             AgentReply::Output(_, bytes) if !bytes.is_empty() => Some(bytes),
             _ => None,

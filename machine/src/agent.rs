@@ -18,7 +18,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
-use store_agent::{Command, Event, MAX_CHUNK_SIZE, Request, Stream};
+use store_agent::{AgentCommand, AgentRequest, Event, MAX_CHUNK_SIZE, Stream};
 use store_core::{Context, Error, Result};
 
 use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
@@ -33,14 +33,14 @@ pub struct AgentClient {
     socket: UnixStream,
     reader: DrainableReader,
     /// The queue of the writing thread.
-    requests: Sender<Request>,
-    shared: Arc<Shared>,
+    requests: Sender<AgentRequest>,
+    shared: Arc<AgentClientState>,
     next_id: AtomicU32,
 }
 
 /// The state that the client shares with its two threads.
 #[derive(Default)]
-struct Shared {
+struct AgentClientState {
     /// The channel for the replies to each pending request, by the request's ID. `None` in
     /// a channel is no reply, and only wakes the thread that waits for one.
     calls: Mutex<HashMap<u32, SyncSender<Option<AgentReply>>>>,
@@ -58,7 +58,7 @@ struct Shared {
 
 /// The state of the connection in a snapshot, from which a restored machine continues.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct ConnectionState {
+pub(crate) struct SavedConnection {
     /// The bytes of requests that the guest has not read from the socket, for example because it is
     /// paused.
     pub undelivered: Vec<u8>,
@@ -89,25 +89,25 @@ impl AgentClient {
     /// Starts the threads for a connection. `state` is the default for a machine that is booting.
     pub(crate) fn connect(
         socket: UnixStream,
-        state: ConnectionState,
+        state: SavedConnection,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
         let clone_socket = || socket.try_clone().context("copy a socket");
         let reader = DrainableReader::new(clone_socket()?);
         let mut writer = clone_socket()?;
-        let (requests, queue) = mpsc::channel::<Request>();
+        let (requests, queue) = mpsc::channel::<AgentRequest>();
         let (greeting_sender, greeting_receiver) = mpsc::channel();
-        let ConnectionState { undelivered, unread, has_greeted, next_id, open } = state;
+        let SavedConnection { undelivered, unread, has_greeted, next_id, open } = state;
         // These bytes fitted into a socket's buffer when they were saved, so the write does not
         // block.
         writer.write_all(&undelivered).context("send the requests to an agent")?;
         if has_greeted {
             let _ = greeting_sender.send(());
         }
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(AgentClientState {
             unread: unread.into(),
             has_greeted: has_greeted.into(),
-            ..Shared::default()
+            ..AgentClientState::default()
         });
         thread::spawn({
             let shared = shared.clone();
@@ -131,7 +131,7 @@ impl AgentClient {
         });
         let agent = Self { socket, reader, requests, shared, next_id: next_id.into() };
         for id in open {
-            agent.send_without_reply(Command::Cancel(id));
+            agent.send_without_reply(AgentCommand::Cancel(id));
         }
         Ok(agent)
     }
@@ -141,7 +141,7 @@ impl AgentClient {
     ///
     /// A restored machine gets a new socket. So every byte must be inside the guest, in the result,
     /// or already processed. Otherwise the restored machine would lose its position in the stream.
-    pub(crate) fn save_state(&self, guest_end: &UnixStream) -> Result<ConnectionState> {
+    pub(crate) fn save_state(&self, guest_end: &UnixStream) -> Result<SavedConnection> {
         // No request is written before the greeting.
         let is_written = || !self.has_greeted() || self.shared.unsent.load(Ordering::SeqCst) == 0;
         if !wait_until(SNAPSHOT_TIMEOUT, is_written) {
@@ -150,7 +150,7 @@ impl AgentClient {
         if !self.reader.drain_within(SNAPSHOT_TIMEOUT) {
             return Err(Error::failure("the messages of an agent are still being read"));
         }
-        Ok(ConnectionState {
+        Ok(SavedConnection {
             undelivered: peek(guest_end).context("read the requests to an agent")?,
             unread: self.shared.unread.lock().clone(),
             has_greeted: self.has_greeted(),
@@ -174,7 +174,7 @@ impl AgentClient {
     }
 
     /// Sends a request, whose replies can be read from the result.
-    pub fn call(&self, command: Command) -> PendingRequest<'_> {
+    pub fn call(&self, command: AgentCommand) -> PendingRequest<'_> {
         let (sender, replies) = mpsc::sync_channel(REPLY_BACKLOG);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.shared.calls.lock().insert(id, sender);
@@ -183,7 +183,7 @@ impl AgentClient {
     }
 
     /// Sends a request and discards its replies.
-    pub fn send_without_reply(&self, command: Command) {
+    pub fn send_without_reply(&self, command: AgentCommand) {
         self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
     }
 
@@ -192,10 +192,10 @@ impl AgentClient {
         self.shared.fault.get().map(String::as_str)
     }
 
-    fn send(&self, id: u32, command: Command) {
+    fn send(&self, id: u32, command: AgentCommand) {
         self.shared.unsent.fetch_add(1, Ordering::SeqCst);
         // The send fails if the machine has stopped, which `Machine::ended` reports.
-        let _ = self.requests.send(Request { id, command });
+        let _ = self.requests.send(AgentRequest { id, command });
     }
 }
 
@@ -216,7 +216,7 @@ impl Drop for AgentClient {
     }
 }
 
-impl Shared {
+impl AgentClientState {
     /// Reads and dispatches events until the connection ends.
     fn listen(
         &self,
@@ -319,7 +319,7 @@ impl PendingRequest<'_> {
 impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
         if self.agent.shared.calls.lock().remove(&self.id).is_some() {
-            self.agent.send_without_reply(Command::Cancel(self.id));
+            self.agent.send_without_reply(AgentCommand::Cancel(self.id));
         }
     }
 }
@@ -330,40 +330,43 @@ mod tests {
     use crate::NullObserver;
 
     /// Returns a client whose agent has already greeted, and the guest's end of its socket.
-    fn connect(state: ConnectionState) -> (AgentClient, UnixStream) {
+    fn connect(state: SavedConnection) -> (AgentClient, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let state = ConnectionState { has_greeted: true, ..state };
+        let state = SavedConnection { has_greeted: true, ..state };
         (AgentClient::connect(ours, state, Arc::new(NullObserver)).unwrap(), theirs)
     }
 
     #[test]
     fn a_restored_guest_gets_the_requests_that_were_not_read() {
-        let (agent, mut guest) = connect(ConnectionState::default());
-        agent.send_without_reply(Command::Ping);
-        agent.send_without_reply(Command::PowerOff);
+        let (agent, mut guest) = connect(SavedConnection::default());
+        agent.send_without_reply(AgentCommand::Ping);
+        agent.send_without_reply(AgentCommand::PowerOff);
         let mut start = [0; 3];
         guest.read_exact(&mut start).unwrap();
         let (_copy, restored_guest) = connect(agent.save_state(&guest).unwrap());
         for rest in [guest, restored_guest] {
             let mut stream = start.chain(rest);
-            for command in [Command::Ping, Command::PowerOff] {
-                assert_eq!(store_agent::receive::<Request>(&mut stream).unwrap().command, command);
+            for command in [AgentCommand::Ping, AgentCommand::PowerOff] {
+                assert_eq!(
+                    store_agent::receive::<AgentRequest>(&mut stream).unwrap().command,
+                    command
+                );
             }
         }
     }
 
     #[test]
     fn a_waker_ends_the_wait_for_a_reply() {
-        let (agent, _guest) = connect(ConnectionState::default());
-        let call = agent.call(Command::Ping);
+        let (agent, _guest) = connect(SavedConnection::default());
+        let call = agent.call(AgentCommand::Ping);
         thread::spawn(call.waker());
         assert!(call.next(Duration::MAX).is_none());
     }
 
     #[test]
     fn saving_fails_while_a_request_is_half_written() {
-        let (agent, guest) = connect(ConnectionState::default());
-        agent.send_without_reply(Command::Write { to: 0, bytes: vec![0; 32 << 20] });
+        let (agent, guest) = connect(SavedConnection::default());
+        agent.send_without_reply(AgentCommand::Write { to: 0, bytes: vec![0; 32 << 20] });
         assert!(
             agent.save_state(&guest).err().unwrap().message.contains("has not read the requests")
         );
@@ -371,9 +374,9 @@ mod tests {
 
     #[test]
     fn saving_fails_while_a_reply_is_in_flight() {
-        let (agent, mut guest) = connect(ConnectionState::default());
-        let call = agent.call(Command::Ping);
-        let Request { id, .. } = store_agent::receive(&mut guest).unwrap();
+        let (agent, mut guest) = connect(SavedConnection::default());
+        let call = agent.call(AgentCommand::Ping);
+        let AgentRequest { id, .. } = store_agent::receive(&mut guest).unwrap();
         let output = Event::Output { id, stream: Stream::Stdout, bytes: vec![1] };
         for _ in 0..=REPLY_BACKLOG {
             store_agent::send(&mut guest, &output).unwrap();

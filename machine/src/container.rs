@@ -23,7 +23,7 @@ use store_vmimage::{MachineImage, Manifest};
 use self::host::UserMapping;
 pub use self::host::{container_host, describe_containers};
 use self::running::Container;
-pub(crate) use self::supervisor::Supervisor;
+pub(crate) use self::supervisor::SupervisorClient;
 use crate::{Backend, Disks, LaunchOptions, Machine};
 
 /// The container back end, prepared for the machines of one test.
@@ -77,7 +77,7 @@ impl Backend for Containers {
     fn prepare(&self, manifest: &Manifest, _from: Option<&MachineImage>) -> Result<Disks> {
         let UnpackedRootfs { directory: rootfs, metadata: fixes } =
             &self.unpacked[&manifest.rootfs];
-        let supervisor = Supervisor::start(&self.program, &self.users)?;
+        let supervisor = SupervisorClient::start(&self.program, &self.users)?;
         let cgroup = if manifest.systemd { Some(host::cgroup()?.into()) } else { None };
         supervisor.request(&SupervisorRequest::Mount(ContainerSpec {
             root: rootfs.into(),

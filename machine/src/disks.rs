@@ -7,7 +7,7 @@ use store_core::{Context, Result, ScratchDirectory};
 use store_vmimage::{MachineImage, SnapshotWriter};
 
 use crate::Machine;
-use crate::container::Supervisor;
+use crate::container::SupervisorClient;
 
 /// The name under which a snapshot stores the result of [`Machine::capture`], beside the machine's
 /// image.
@@ -21,7 +21,7 @@ pub struct Disks {
     /// links.
     pub(crate) files: Vec<File>,
     /// A container has no disk files. Its supervisor holds its disk, which cannot be saved.
-    pub(crate) supervisor: Option<Supervisor>,
+    pub(crate) supervisor: Option<SupervisorClient>,
 }
 
 impl Disks {

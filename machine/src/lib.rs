@@ -22,7 +22,7 @@ pub use disks::Disks;
 pub use drain::DrainableReader;
 pub use qemu::{Accelerator, AcceleratorChoice, Qemu, describe_kvm};
 use serde::{Deserialize, Serialize};
-use store_agent::{Command, JournalEntry};
+use store_agent::{AgentCommand, JournalEntry};
 use store_core::{Context, Error, Result};
 use store_vmimage::{MachineImage, Manifest};
 #[cfg(feature = "fuzzing")]
@@ -152,11 +152,11 @@ impl Observer for NullObserver {}
 
 /// Creates the command that gives a restored machine fresh entropy, so that its random numbers
 /// differ from those of other restores.
-pub fn reseed() -> Result<Command> {
+pub fn reseed() -> Result<AgentCommand> {
     let mut entropy = [0; 32];
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::rand::getrandom(&mut entropy, flags).context("get random bytes")?;
-    Ok(Command::Reseed(entropy))
+    Ok(AgentCommand::Reseed(entropy))
 }
 
 /// Converts a sandbox's error into a host error, keeping its hint.

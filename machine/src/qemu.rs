@@ -31,7 +31,7 @@ pub use self::accelerator::{AcceleratorChoice, describe_kvm};
 use self::arguments::{
     AGENT_FD, BOOT_DIR, FIRST_PORT_FD, MACHINE_DIR, MONITOR_FD, RAM_FD, VIRTIOFS_SOCKET,
 };
-use self::guest::{Guest, GuestStorage, QemuHandles};
+use self::guest::{GuestStorage, QemuGuest, QemuHandles};
 use self::migration::SavedMachine;
 use crate::{Backend, Disks, LaunchOptions, Machine, disks, sandbox_error};
 
@@ -201,7 +201,7 @@ impl Backend for Qemu {
             disks: disks.clone(),
         };
         let SavedMachine { connection, devices } = saved.unwrap_or_default();
-        let mut guest = Guest::start(sandbox, handles, connection, Some(storage), observer)?;
+        let mut guest = QemuGuest::start(sandbox, handles, connection, Some(storage), observer)?;
         guest.needs_agent = !boots_from_disk;
         if let Some(image) = from {
             // QEMU starts up while the RAM is filled, and does not touch the RAM until it is

@@ -23,7 +23,7 @@ use std::thread;
 use parking_lot::Mutex;
 use store_core::{Context, Result};
 
-use self::capture::Capture;
+use self::capture::PacketCapture;
 pub use self::faults::Fault;
 use self::faults::Faults;
 pub use self::packet::{Packet, PacketFilter};
@@ -60,7 +60,7 @@ struct SwitchState {
     /// The packet headers that were seen on their way to a router with both end machines
     /// recognisable. The faults between those machines are not applied again on the last hop.
     routed: HashSet<Packet>,
-    capture: Option<Capture>,
+    capture: Option<PacketCapture>,
     /// The machines that receive no frames until they send one. See
     /// [`Switch::isolate_during_boot`].
     isolated: HashSet<MachineId>,
@@ -178,7 +178,7 @@ impl Switch {
     /// Starts to record every frame that is sent, in one file `vlanN.pcap` for each VLAN in
     /// `directory`.
     pub fn capture(&self, directory: &Path) {
-        self.0.lock().capture.get_or_insert_with(|| Capture::new(directory));
+        self.0.lock().capture.get_or_insert_with(|| PacketCapture::new(directory));
     }
 
     /// Flushes the capture files. Returns whether a capture is running.
@@ -191,7 +191,7 @@ impl Switch {
 
     /// Ends the capture. Fails if any part of it could not be written.
     pub fn finish_capture(&self) -> Result<()> {
-        self.0.lock().capture.take().map_or(Ok(()), Capture::finish)
+        self.0.lock().capture.take().map_or(Ok(()), PacketCapture::finish)
     }
 }
 

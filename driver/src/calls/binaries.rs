@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::json;
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Context, Error};
 use store_watch::{Binary, ElfHeader};
 
@@ -106,7 +106,7 @@ pub(super) fn find_file(call: &MachineCall<'_>, name: &str) -> CallResult<Machin
 /// Sends a request to the agent, and returns its status and its output.
 pub(super) fn request_output(
     call: &MachineCall<'_>,
-    command: Command,
+    command: AgentCommand,
 ) -> CallResult<(i32, Vec<u8>)> {
     let mut output = Vec::new();
     let status = write_output(call, command, MAX_OUTPUT_BYTES, &mut output)?;
@@ -117,7 +117,7 @@ pub(super) fn request_output(
 fn locate(call: &MachineCall<'_>, name: &str) -> CallResult<(String, PathBuf)> {
     let context = call.network.context;
     let store = context.job.store;
-    let (_, reply) = request_output(call, Command::Locate(name.into()))?;
+    let (_, reply) = request_output(call, AgentCommand::Locate(name.into()))?;
     let reply = String::from_utf8_lossy(&reply);
     let (change_time, path) = reply.split_once(' ').unwrap_or_default();
     if let Some(host_path) =
@@ -136,7 +136,7 @@ fn locate(call: &MachineCall<'_>, name: &str) -> CallResult<(String, PathBuf)> {
         let scratch = store.scratch()?;
         let mut copy =
             File::create(scratch.join(COPY_NAME)).path_context("write", scratch.path())?;
-        write_output(call, Command::Fetch(path.into()), MAX_COPY_BYTES, &mut copy)?;
+        write_output(call, AgentCommand::Fetch(path.into()), MAX_COPY_BYTES, &mut copy)?;
         // Another call may have copied the file meanwhile, and may be using its own copy.
         copies.lock().entry(key.clone()).or_insert(scratch);
     }
@@ -146,7 +146,7 @@ fn locate(call: &MachineCall<'_>, name: &str) -> CallResult<(String, PathBuf)> {
 /// Sends a request to the agent, writes its output to `writer`, and returns its status.
 fn write_output(
     call: &MachineCall<'_>,
-    command: Command,
+    command: AgentCommand,
     max_bytes: usize,
     writer: &mut impl Write,
 ) -> CallResult<i32> {

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use store_agent::{Command, Input, Stream};
+use store_agent::{AgentCommand, CommandInput, Stream};
 use store_core::{Error, Result};
 
 use super::machine_call::MachineCall;
@@ -248,8 +248,9 @@ impl<'a> CommandRunner<'a> {
         let log = &call.node.log;
         log.log_command(format!("$ {command}\n").as_bytes());
         let mut receiver = OutputReceiver::new(self, command);
-        let input = if self.takes_input { Input::Pipe } else { Input::Nothing };
-        let end = call.request(Command::Execute { line, input }, |event| receiver.handle(event))?;
+        let input = if self.takes_input { CommandInput::Pipe } else { CommandInput::Nothing };
+        let end =
+            call.request(AgentCommand::Execute { line, input }, |event| receiver.handle(event))?;
 
         let mut run = receiver.run;
         let ending = match end {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use store_agent::Command;
+use store_agent::AgentCommand;
 
 use super::CallResult;
 use super::machine_call::MachineCall;
@@ -27,7 +27,7 @@ pub(super) fn press_keys(
         // The keyboard drops keys if the guest is too slow. An answer to a ping shows that it keeps
         // up.
         if has_agent {
-            call.network.agent(call.node).send(Command::Ping, Deadline::after(KEY_TIMEOUT))?;
+            call.network.agent(call.node).send(AgentCommand::Ping, Deadline::after(KEY_TIMEOUT))?;
         }
         call.network.watchdog.sleep(Deadline::after(delay))?;
     }

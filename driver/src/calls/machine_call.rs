@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Error, ErrorCategory, Result};
 use store_machine::Machine;
 
@@ -46,7 +46,7 @@ impl<'a> MachineCall<'a> {
     /// Sends a request to the agent, and waits until it ends or the call's deadline passes.
     pub(super) fn request(
         &self,
-        command: Command,
+        command: AgentCommand,
         on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
     ) -> CallResult<RequestEnd> {
         // With a short timeout, the script may be checking that a paused machine does not answer.
@@ -62,7 +62,7 @@ impl<'a> MachineCall<'a> {
     /// request's status, or `None` if the deadline has passed.
     pub(super) fn request_status(
         &self,
-        command: Command,
+        command: AgentCommand,
         on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
     ) -> CallResult<Option<i32>> {
         match self.request(command, on_event)? {
@@ -74,7 +74,7 @@ impl<'a> MachineCall<'a> {
     }
 
     /// Sends a request that has no output, and fails unless the agent carries it out in time.
-    pub(super) fn perform(&self, command: Command) -> CallResult<()> {
+    pub(super) fn perform(&self, command: AgentCommand) -> CallResult<()> {
         match self.request_status(command, |_| Ok(()))? {
             Some(_) => Ok(()),
             None => Err(self.timeout_error("it was not done", "")),

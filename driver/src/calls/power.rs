@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use store_agent::Command;
+use store_agent::AgentCommand;
 
 use super::machine_call::MachineCall;
 use super::{CallContext, CallError, CallResult};
@@ -117,7 +117,7 @@ pub(super) fn set_clock(call: &MachineCall<'_>, seconds_since_1970: f64) -> Call
     let Ok(time) = Duration::try_from_secs_f64(seconds_since_1970) else {
         return Err(call.machine_error("its clock starts in 1970"));
     };
-    call.perform(Command::SetClock(time))?;
+    call.perform(AgentCommand::SetClock(time))?;
     Ok(Value::Null)
 }
 

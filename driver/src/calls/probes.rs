@@ -15,7 +15,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_agent::monitoring::{HoldRequest, Mapping, MonitorRequest};
 use store_builder::{log_tail, sandbox_error};
 use store_core::{Context, Result};
@@ -59,8 +59,10 @@ pub(super) fn run(call: &MachineCall<'_>, parameters: &ProbeParameters) -> CallR
     let (_, memory_map) = thread.request(HoldRequest::Begin)?;
     let answer = run_gdb(thread, &String::from_utf8_lossy(&memory_map), request);
     // This has a deadline of its own, because the call's deadline may have passed.
-    let end =
-        Command::Monitor(MonitorRequest::Hold(hold, HoldRequest::End { undo: answer.is_err() }));
+    let end = AgentCommand::Monitor(MonitorRequest::Hold(
+        hold,
+        HoldRequest::End { undo: answer.is_err() },
+    ));
     call.network.agent(call.node).send(end, Deadline::after(END_TIMEOUT))?;
     answer
 }
@@ -78,7 +80,7 @@ impl HeldThread<'_> {
     fn request(self, operation: HoldRequest) -> CallResult<(i32, Vec<u8>)> {
         binaries::request_output(
             self.call,
-            Command::Monitor(MonitorRequest::Hold(self.hold, operation)),
+            AgentCommand::Monitor(MonitorRequest::Hold(self.hold, operation)),
         )
     }
 }

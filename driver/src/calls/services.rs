@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_agent::{Command, Condition, Input, JobAction, Stream};
+use store_agent::{AgentCommand, CommandInput, Condition, JobAction, Stream};
 
 use super::CallResult;
 use super::commands::{self, CommandRunner, ExpectedStatus, shell_quote};
@@ -112,7 +112,7 @@ pub(super) fn control_job(
     action: JobAction,
 ) -> CallResult {
     if let Some(job) = find_agent_job(call, name)? {
-        call.perform(Command::Job(job.to_owned(), action))?;
+        call.perform(AgentCommand::Job(job.to_owned(), action))?;
         if action == JobAction::Stop {
             call.node.log.clear_job_failure(job);
         }
@@ -184,7 +184,7 @@ fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&
 fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> CallResult {
     let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
     loop {
-        match call.request(Command::Wait(condition.clone()), |_| Ok(()))? {
+        match call.request(AgentCommand::Wait(condition.clone()), |_| Ok(()))? {
             RequestEnd::Done(_) => return Ok(Value::Null),
             RequestEnd::TimedOut => {
                 return Err(call.timeout_error(problem, &describe_unit_state(call, condition)?));
@@ -205,7 +205,7 @@ fn describe_unit_state(call: &MachineCall<'_>, condition: &Condition) -> CallRes
         return Ok(String::new());
     }
     let line = format!("systemctl show -p LoadState,ActiveState,SubState -- {}", shell_quote(name));
-    let command = Command::Execute { line, input: Input::Nothing };
+    let command = AgentCommand::Execute { line, input: CommandInput::Nothing };
     let deadline = call.context.deadline(Some(UNIT_STATE_TIMEOUT));
     let mut output = Vec::new();
     call.network.agent(call.node).request(command, deadline, |event| {

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use store_agent::{Command, Input, TerminalSize};
+use store_agent::{AgentCommand, CommandInput, TerminalSize};
 use store_vmimage::PortForward;
 
 use super::machine_call::MachineCall;
@@ -35,8 +35,8 @@ pub(crate) fn send_input(
         context.network.watchdog.wait_for_change(deadline, || Ok(receiver.input_target.get()))?;
     let Some(Some(target)) = target else { return Ok(false.into()) };
     let command = match input {
-        CallInput::Bytes(bytes) => Command::Write { to: target.request_id, bytes },
-        CallInput::Resize(window) => Command::Resize(target.request_id, window),
+        CallInput::Bytes(bytes) => AgentCommand::Write { to: target.request_id, bytes },
+        CallInput::Resize(window) => AgentCommand::Resize(target.request_id, window),
     };
     let end = context.network.agent(&target.node).send(command, deadline)?;
     Ok(matches!(end, RequestEnd::Done(_)).into())
@@ -49,8 +49,8 @@ pub(super) fn terminal(
     rows: u16,
     columns: u16,
 ) -> CallResult {
-    let input = Input::Terminal(TerminalSize { rows, columns });
-    let status = call.request_status(Command::Execute { line: command, input }, |event| {
+    let input = CommandInput::Terminal(TerminalSize { rows, columns });
+    let status = call.request_status(AgentCommand::Execute { line: command, input }, |event| {
         match event {
             RequestEvent::Sent(request_id) => call.direct_input_to(request_id),
             RequestEvent::Output(_, bytes) => call.context.send_output(bytes),
@@ -81,7 +81,7 @@ pub(super) fn connect(call: &MachineCall<'_>, port: u16, address: Option<&str>) 
     call.direct_input_to(tunnel.id());
     loop {
         let mut has_read = false;
-        call.request(Command::Read(tunnel.id()), |event| {
+        call.request(AgentCommand::Read(tunnel.id()), |event| {
             if let RequestEvent::Output(_, bytes) = event
                 && !bytes.is_empty()
             {

@@ -5,7 +5,7 @@
 //! part of the machine's agent, carries it out.
 
 use serde_json::{Value, json};
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_agent::monitoring::{self, HoldRequest, MonitorRequest};
 use store_watch::{PlannedWatch, WatchRequest};
 
@@ -60,10 +60,10 @@ pub(super) fn add(call: &MachineCall<'_>, parameters: WatchParameters) -> CallRe
         once,
         deny: node.manifest.unwatchable_programs.clone(),
     };
-    if let Err(error) = call.perform(Command::Monitor(MonitorRequest::Add(watch.into()))) {
+    if let Err(error) = call.perform(AgentCommand::Monitor(MonitorRequest::Add(watch.into()))) {
         // If the call has timed out or was cancelled, the monitor may still set the watch.
         if let Some(machine) = node.machine() {
-            machine.agent().send_without_reply(Command::Monitor(MonitorRequest::Remove(id)));
+            machine.agent().send_without_reply(AgentCommand::Monitor(MonitorRequest::Remove(id)));
         }
         node.log.watches.end(id, WatchEnd::Refused);
         return Err(error);
@@ -143,7 +143,7 @@ fn check_watch_exists(call: &MachineCall<'_>, id: u32) -> CallResult<()> {
 fn send_to_monitor(call: &MachineCall<'_>, order: MonitorRequest) -> CallResult<()> {
     call.network.watchdog.check()?;
     if call.node.is_on() {
-        call.perform(Command::Monitor(order))?;
+        call.perform(AgentCommand::Monitor(order))?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use store_agent::{Command, Stream};
+use store_agent::{AgentCommand, Stream};
 use store_core::Result;
 use store_machine::{AgentReply, Machine, PendingRequest};
 
@@ -54,12 +54,12 @@ impl<'a> NodeAgent<'a> {
     /// Sends a request and waits for its end. An error of `on_event` cancels the request.
     pub(crate) fn request(
         self,
-        command: Command,
+        command: AgentCommand,
         deadline: Deadline<'_>,
         mut on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
     ) -> Result<RequestEnd> {
         let Some(machine) = self.node.machine() else { return Ok(RequestEnd::MachineOff) };
-        if matches!(command, Command::Execute { .. } | Command::Job(..)) {
+        if matches!(command, AgentCommand::Execute { .. } | AgentCommand::Job(..)) {
             self.network.has_run_commands.store(true, Ordering::Relaxed);
         }
         let request = machine.agent().call(command);
@@ -91,13 +91,13 @@ impl<'a> NodeAgent<'a> {
     }
 
     /// Like [`Self::request`], for a request whose output does not matter.
-    pub(crate) fn send(self, command: Command, deadline: Deadline<'_>) -> Result<RequestEnd> {
+    pub(crate) fn send(self, command: AgentCommand, deadline: Deadline<'_>) -> Result<RequestEnd> {
         self.request(command, deadline, |_| Ok(()))
     }
 
     /// Whether the agent still answers.
     pub(crate) fn is_responsive(self) -> Result<bool> {
-        let end = self.send(Command::Ping, Deadline::after(PING_TIMEOUT))?;
+        let end = self.send(AgentCommand::Ping, Deadline::after(PING_TIMEOUT))?;
         Ok(matches!(end, RequestEnd::Done(_)))
     }
 }

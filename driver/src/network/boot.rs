@@ -11,7 +11,7 @@ mod neighbours;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Error, Result};
 use store_machine::{Disks, Machine, reseed};
 use store_vmimage::{EarlyBoot, MachineImage, SetupStages};
@@ -78,10 +78,10 @@ impl MachineBoot<'_> {
         let manifest = &self.node.manifest;
         let stages = SetupStages::new(manifest, None);
         self.power_on()?;
-        self.run(Command::EnterRoot { shows_layers: manifest.tracks_changes })?;
+        self.run(AgentCommand::EnterRoot { shows_layers: manifest.tracks_changes })?;
         self.start_system(None, &stages)?;
         let neighbours = neighbours::static_neighbours(&self.network.context.manifests, manifest);
-        self.run(Command::AddNeighbours(neighbours))?;
+        self.run(AgentCommand::AddNeighbours(neighbours))?;
         self.finish(stages)?;
         Ok("as a container".into())
     }
@@ -101,13 +101,13 @@ impl MachineBoot<'_> {
         let restored_layer = snapshots.restore_latest()?;
         if restored_layer.is_none() {
             self.power_on()?;
-            self.run(Command::Ping)?;
+            self.run(AgentCommand::Ping)?;
             snapshots.save(BootLayer::Kernel);
             self.run(reseed()?)?;
         }
         if restored_layer < Some(BootLayer::System) {
-            self.run(Command::SetClock(network.clock.now()))?;
-            self.run(Command::EnterRoot { shows_layers: node.manifest.tracks_changes })?;
+            self.run(AgentCommand::SetClock(network.clock.now()))?;
+            self.run(AgentCommand::EnterRoot { shows_layers: node.manifest.tracks_changes })?;
             if let Some(early_boot) = early_boot {
                 if let Some(problem) = self.run_early_boot(early_boot, &stages)? {
                     let name = node.name();
@@ -151,9 +151,9 @@ impl MachineBoot<'_> {
         early_boot: &EarlyBoot,
         stages: &SetupStages,
     ) -> Result<Option<String>> {
-        self.run(Command::Configure { setup: Box::new(stages.early.clone()), first: true })?;
-        self.run(Command::StartSystemd { only: Some(early_boot.units.clone()) })?;
-        self.try_run(Command::FinishEarlyBoot(early_boot.services.clone()))
+        self.run(AgentCommand::Configure { setup: Box::new(stages.early.clone()), first: true })?;
+        self.run(AgentCommand::StartSystemd { only: Some(early_boot.units.clone()) })?;
+        self.try_run(AgentCommand::FinishEarlyBoot(early_boot.services.clone()))
     }
 
     /// Gives the machine its own configuration, and completes the boot of systemd if it has one.
@@ -164,23 +164,23 @@ impl MachineBoot<'_> {
         let has_systemd = self.node.manifest.systemd;
         let is_first_boot = !self.node.state().has_booted_before;
         self.run(self.set_environment())?;
-        self.run(Command::Configure {
+        self.run(AgentCommand::Configure {
             setup: Box::new(stages.late.clone()),
             first: is_first_boot,
         })?;
         if let Some(early_boot) = early_boot {
-            self.run(Command::StartServices {
+            self.run(AgentCommand::StartServices {
                 changed: stages.late_units(),
                 reload: early_boot.needs_reload,
             })?;
         } else if has_systemd {
-            self.run(Command::StartSystemd { only: None })?;
+            self.run(AgentCommand::StartSystemd { only: None })?;
             self.run(self.set_environment())?;
         }
         if !has_systemd {
             return Ok(true);
         }
-        let end = self.network.agent(self.node).send(Command::FinishBoot, self.deadline)?;
+        let end = self.network.agent(self.node).send(AgentCommand::FinishBoot, self.deadline)?;
         Ok(matches!(end, RequestEnd::Done(0)))
     }
 
@@ -190,21 +190,23 @@ impl MachineBoot<'_> {
         let node = self.node;
         node.state().has_booted_before = true;
         if let Some(instrumentation) = &self.network.context.instrumentation {
-            self.run(Command::StartInstrumentation(instrumentation.probes[node.station].clone()))?;
+            self.run(AgentCommand::StartInstrumentation(
+                instrumentation.probes[node.station].clone(),
+            ))?;
             node.log.counters.lock().expects_harvest = true;
         }
         if !stages.jobs.is_empty() {
-            self.run(Command::StartJobs(stages.jobs))?;
+            self.run(AgentCommand::StartJobs(stages.jobs))?;
         }
         Ok(())
     }
 
-    fn set_environment(&self) -> Command {
-        Command::SetEnvironment(self.node.manifest.environment.clone())
+    fn set_environment(&self) -> AgentCommand {
+        AgentCommand::SetEnvironment(self.node.manifest.environment.clone())
     }
 
     /// Sends a request that the agent has to carry out.
-    fn run(&self, command: Command) -> Result<()> {
+    fn run(&self, command: AgentCommand) -> Result<()> {
         match self.try_run(command)? {
             Some(reason) => Err(self.boot_error(&reason)),
             None => Ok(()),
@@ -212,7 +214,7 @@ impl MachineBoot<'_> {
     }
 
     /// Sends a request. If the agent refuses it, returns the agent's reason.
-    fn try_run(&self, command: Command) -> Result<Option<String>> {
+    fn try_run(&self, command: AgentCommand) -> Result<Option<String>> {
         match self.network.agent(self.node).send(command, self.deadline)? {
             RequestEnd::Done(_) => Ok(None),
             RequestEnd::Refused(reason) => Ok(Some(reason)),

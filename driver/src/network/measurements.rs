@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_agent::monitoring::MonitorRequest;
 use store_core::Result;
 
@@ -31,8 +31,8 @@ pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> R
         wait_for_success(network.context, &*machine, &machine.agent().call(command), timeout)
     };
     // The ping saves waiting for the long timeout if the machine hangs.
-    let has_sent = succeeds(Command::Ping, ANSWER_TIMEOUT)?
-        && succeeds(Command::DumpCoverage, COUNTERS_TIMEOUT)?;
+    let has_sent = succeeds(AgentCommand::Ping, ANSWER_TIMEOUT)?
+        && succeeds(AgentCommand::DumpCoverage, COUNTERS_TIMEOUT)?;
     if !has_sent && machine.ended().is_none() {
         node.log.counters.lock().record_loss("it does not answer");
     }
@@ -71,7 +71,7 @@ fn send_to_monitor(
     if let Some(machine) = node.machine()
         && !node.is_paused()
     {
-        let request = machine.agent().call(Command::Monitor(order));
+        let request = machine.agent().call(AgentCommand::Monitor(order));
         wait_for_success(network.context, &*machine, &request, ANSWER_TIMEOUT)?;
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::Result;
 
 use super::{TestNetwork, boot, measurements};
@@ -59,7 +59,7 @@ pub(crate) fn shut_down(
         }
         // A process that a watch holds could not exit.
         measurements::remove_watches(network, node, WatchEnd::MachineOff)?;
-        machine.agent().send_without_reply(Command::PowerOff);
+        machine.agent().send_without_reply(AgentCommand::PowerOff);
     }
     wait_until_off(network, node, deadline.or_after(SHUTDOWN_TIMEOUT))
 }

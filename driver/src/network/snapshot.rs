@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Context, Error, Result};
 use store_machine::{InFlight, MachineId, SwitchSnapshot, reseed};
 use store_vmimage::{PortForward, Snapshot, SnapshotWriter};
@@ -20,7 +20,7 @@ use store_vmimage::{PortForward, Snapshot, SnapshotWriter};
 use super::agent::wait_for_success;
 use super::{TestNetwork, run_in_parallel};
 use crate::logs::SavedMachineLog;
-use crate::node::{NetworkNode, NodeState};
+use crate::node::{NetworkNode, NetworkNodeState};
 use crate::timeline::TimelineRecord;
 
 /// The entry of the snapshot that holds a [`SavedNetwork`].
@@ -51,7 +51,7 @@ struct SavedNetwork {
 
 #[derive(Serialize, Deserialize)]
 struct SavedNode {
-    state: NodeState,
+    state: NetworkNodeState,
     /// Whether the machine has ever been started, and so has an image in the snapshot.
     has_disks: bool,
     is_on: bool,
@@ -112,7 +112,7 @@ pub(crate) fn use_as_base(network: &TestNetwork<'_>, snapshot: &Snapshot) {
 pub(crate) fn estimate_cost(network: &TestNetwork<'_>) -> Duration {
     let mut bytes = 0;
     for node in &network.nodes {
-        let NodeState { machine, disks, .. } = node.state().clone();
+        let NetworkNodeState { machine, disks, .. } = node.state().clone();
         if let Some(disks) = disks {
             bytes += disks.footprint(machine.as_deref());
         }
@@ -139,8 +139,9 @@ impl FrozenNetwork {
         for (node, machine) in &machines {
             let agent = machine.agent();
             if !agent.has_greeted() {
-                agent
-                    .send_without_reply(Command::SetEnvironment(node.manifest.environment.clone()));
+                agent.send_without_reply(AgentCommand::SetEnvironment(
+                    node.manifest.environment.clone(),
+                ));
             }
             if self.responsive.contains(&node.station) {
                 pending.push((node, machine, agent.call(reseed()?)));
@@ -169,7 +170,7 @@ fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
     let mut pings = Vec::new();
     for (station, machine) in &machines {
         if machine.agent().has_greeted() {
-            pings.push((*station, machine, machine.agent().call(Command::Ping)));
+            pings.push((*station, machine, machine.agent().call(AgentCommand::Ping)));
         }
     }
     let mut responsive = Vec::new();
@@ -200,7 +201,7 @@ fn write_frozen(
         }
     })?;
     run_in_parallel(nodes, |node| {
-        let NodeState { machine, disks, base_image, .. } = node.state().clone();
+        let NetworkNodeState { machine, disks, base_image, .. } = node.state().clone();
         let Some(disks) = disks else { return Ok(()) };
         disks.save(machine.as_deref(), draft, &image_entry(node), base_image.as_ref())
     })?;

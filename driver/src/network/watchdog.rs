@@ -1,7 +1,7 @@
 //! Decides whether a network's test can go on, and provides the waits that end when it cannot.
 //!
 //! A test cannot go on after an interrupt, after a machine has crashed, or once a timeout has
-//! passed. The test's waits go through the [`Watchdog`], so a call that waits for one machine fails
+//! passed. The test's waits go through the [`NetworkWatchdog`], so a call that waits for one machine fails
 //! as soon as any other machine dies.
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::timeline::Timeline;
 
 /// Watches over the machines and the timeouts of one network. It has no thread of its own: the
 /// checks are made by the threads that wait.
-pub(crate) struct Watchdog<'a> {
+pub(crate) struct NetworkWatchdog<'a> {
     context: &'a TestContext<'a>,
     log: &'a BranchLog,
     nodes: Vec<Arc<NetworkNode>>,
@@ -44,7 +44,7 @@ struct WatchdogState {
     checked_at: Instant,
 }
 
-impl<'a> Watchdog<'a> {
+impl<'a> NetworkWatchdog<'a> {
     pub(super) fn new(
         context: &'a TestContext<'a>,
         log: &'a BranchLog,

@@ -17,9 +17,9 @@ use crate::context::TestContext;
 use crate::report::TestReport;
 
 /// The cache entry that holds the [`LastFailure`] of a step that has ever failed.
-struct FailedStep;
+struct LastFailureEntry;
 
-impl CacheEntry for FailedStep {
+impl CacheEntry for LastFailureEntry {
     const KIND: &str = "failed-step";
     /// The store path of the step's verdict key.
     type Key = str;
@@ -117,11 +117,11 @@ impl<'a> CaseCache<'a> {
     }
 
     fn last_failure(&self, step: usize) -> LastFailure {
-        self.context.job.store.cache().get::<FailedStep>(&self.failure_key(step)).flatten()
+        self.context.job.store.cache().get::<LastFailureEntry>(&self.failure_key(step)).flatten()
     }
 
     fn set_last_failure(&self, step: usize, failure: &LastFailure) {
-        self.context.job.store.cache().put::<FailedStep>(&self.failure_key(step), failure);
+        self.context.job.store.cache().put::<LastFailureEntry>(&self.failure_key(step), failure);
     }
 
     fn failure_key(&self, step: usize) -> String {

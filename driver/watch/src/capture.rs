@@ -7,8 +7,8 @@ use crate::Result;
 use crate::error::CaptureError;
 use crate::location::{ARGUMENT_REGISTERS, VariableLocation, XMM0};
 use crate::scope::VariableScope;
-use crate::syntax::{AccessPath, AccessStep, Capture, CaptureFormat, CaptureLength};
-use crate::typed_location::{Extent, TypedLocation};
+use crate::syntax::{AccessPath, AccessStep, CaptureExpression, CaptureFormat, CaptureLength};
+use crate::typed_location::{BlockExtent, TypedLocation};
 use crate::types::TypeLayout;
 
 /// The kernel's parser of uprobe definitions limits the nesting of memory loads. A capture must
@@ -17,7 +17,10 @@ const LOAD_LIMIT: usize = 6;
 
 impl<'a> VariableScope<'a> {
     /// Returns how to read a capture at this scope's instruction.
-    pub(crate) fn plan_read(&self, capture: &Capture) -> Result<ValueSource, CaptureError> {
+    pub(crate) fn plan_read(
+        &self,
+        capture: &CaptureExpression,
+    ) -> Result<ValueSource, CaptureError> {
         let mut value = self.resolve_path(&capture.path)?;
         let read = match &capture.format {
             CaptureFormat::FromType => ValueSource::Word(value.unwrap_number()?.read_number(None)?),
@@ -52,14 +55,14 @@ impl<'a> VariableScope<'a> {
             (Some(CaptureLength::Variable(path)), _) => {
                 Some(self.resolve_path(path)?.unwrap_number()?.read_number(None)?)
             }
-            (None, Extent::Counted { count, element_size }) => {
+            (None, BlockExtent::Counted { count, element_size }) => {
                 unit = element_size;
                 Some(count)
             }
-            (None, Extent::Uncounted { limit: None }) if !is_text => {
+            (None, BlockExtent::Uncounted { limit: None }) if !is_text => {
                 return Err("say how many bytes, as in `:bytes(16)` or `:bytes(arg2)`".into());
             }
-            (None, Extent::Uncounted { limit }) => {
+            (None, BlockExtent::Uncounted { limit }) => {
                 is_terminated = is_text;
                 limit.map(constant)
             }

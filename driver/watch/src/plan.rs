@@ -9,14 +9,14 @@
 
 use serde::{Deserialize, Serialize};
 use store_agent::monitoring::{
-    Base, MAX_BLOCK_SIZE, NumberKind, Operand, Point, Site, Stage, ValueSource, WatchPlan,
+    Base, MAX_BLOCK_SIZE, NumberKind, Operand, Site, Stage, StagePoint, ValueSource, WatchPlan,
 };
 
 use crate::disassembly::frame_address_at_entry;
 use crate::error::CaptureError;
 use crate::location::{RSP, XMM0};
 use crate::scope::{CallPhase, VariableScope};
-use crate::syntax::{self, Capture, CaptureFormat, CaptureLength};
+use crate::syntax::{self, CaptureExpression, CaptureFormat, CaptureLength};
 use crate::targets::{TargetKind, WatchTarget};
 use crate::types::TypeLayout;
 use crate::{Binary, Result};
@@ -201,7 +201,7 @@ impl Binary {
     fn draft_site<'a>(
         &'a self,
         target: &'a WatchTarget<'a>,
-        slots: &[Capture],
+        slots: &[CaptureExpression],
         at_return: bool,
         suspends: bool,
         errors: &mut [Option<CaptureError>],
@@ -270,7 +270,7 @@ impl Binary {
                 }
                 offsets.push(self.elf.file_offset(address)?);
             }
-            Some(Point::At(offsets))
+            Some(StagePoint::At(offsets))
         };
         let mut stages = vec![Stage {
             point: point_at(&[draft.target.address])?,
@@ -289,7 +289,7 @@ impl Binary {
             stages.push(match mechanism {
                 // ptrace stops in the caller, after the return address has been popped.
                 StopMechanism::Ptrace => Stage {
-                    point: Point::Return,
+                    point: StagePoint::Return,
                     frame: Operand::new(Base::Register(RSP), 0),
                     reads,
                 },
@@ -348,7 +348,7 @@ impl Binary {
 }
 
 /// Whether a capture uses the function's result, either as its value or as its length.
-fn reads_result(capture: &Capture) -> bool {
+fn reads_result(capture: &CaptureExpression) -> bool {
     if let CaptureFormat::Block { length: Some(CaptureLength::Variable(length)), .. } =
         &capture.format
         && length.name == "return"

@@ -41,7 +41,7 @@ const UNARY: u8 = 11;
 
 /// A value that a watch reads, and the format in which it is read.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Capture {
+pub(crate) struct CaptureExpression {
     /// The capture as the user wrote it, for error messages.
     pub text: String,
     pub path: AccessPath,
@@ -94,21 +94,21 @@ enum OperandType {
     Any,
 }
 
-pub(crate) fn parse_capture(text: &str) -> Result<Capture> {
+pub(crate) fn parse_capture(text: &str) -> Result<CaptureExpression> {
     let capture = parse_whole(text, &mut Vec::new(), ExpressionParser::capture)?;
-    Ok(Capture { text: text.into(), ..capture })
+    Ok(CaptureExpression { text: text.into(), ..capture })
 }
 
 /// Parses a condition. The formula refers to values by their index in `slots`, and any value that
 /// is not there yet is appended.
-pub(crate) fn parse_condition(text: &str, slots: &mut Vec<Capture>) -> Result<Formula> {
+pub(crate) fn parse_condition(text: &str, slots: &mut Vec<CaptureExpression>) -> Result<Formula> {
     parse_whole(text, slots, |parser| parser.formula(0))
 }
 
 /// Runs `parse`, and checks that it has consumed all of `text`.
 fn parse_whole<'a, T>(
     text: &'a str,
-    slots: &'a mut Vec<Capture>,
+    slots: &'a mut Vec<CaptureExpression>,
     parse: impl FnOnce(&mut ExpressionParser<'a>) -> Result<T>,
 ) -> Result<T> {
     if text.len() > MAX_TEXT_LENGTH {
@@ -128,7 +128,7 @@ struct ExpressionParser<'a> {
     /// The text that is not parsed yet. It never starts with white space.
     rest: &'a str,
     /// The values that the watch reads.
-    slots: &'a mut Vec<Capture>,
+    slots: &'a mut Vec<CaptureExpression>,
 }
 
 impl<'a> ExpressionParser<'a> {
@@ -246,20 +246,21 @@ impl<'a> ExpressionParser<'a> {
     fn capture_slot(&mut self) -> Result<usize> {
         let start = self.rest;
         let capture = self.capture()?;
-        let is_same = |slot: &Capture| slot.path == capture.path && slot.format == capture.format;
+        let is_same =
+            |slot: &CaptureExpression| slot.path == capture.path && slot.format == capture.format;
         if let Some(index) = self.slots.iter().position(is_same) {
             return Ok(index);
         }
         let text = start[..start.len() - self.rest.len()].trim().into();
-        self.slots.push(Capture { text, ..capture });
+        self.slots.push(CaptureExpression { text, ..capture });
         Ok(self.slots.len() - 1)
     }
 
     /// Parses `path` or `path:format`. The caller fills in the capture's `text`.
-    fn capture(&mut self) -> Result<Capture> {
+    fn capture(&mut self) -> Result<CaptureExpression> {
         let path = self.path()?;
         let format = if self.accept(":") { self.format()? } else { CaptureFormat::FromType };
-        Ok(Capture { text: String::new(), path, format })
+        Ok(CaptureExpression { text: String::new(), path, format })
     }
 
     fn path(&mut self) -> Result<AccessPath> {

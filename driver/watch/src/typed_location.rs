@@ -54,7 +54,7 @@ pub(crate) struct TypedLocation<'a> {
 }
 
 /// How far a string or a block of bytes extends in memory.
-pub(crate) enum Extent {
+pub(crate) enum BlockExtent {
     /// No length is stored. Text ends at a NUL byte. `limit` is the type's size, if that is known.
     Uncounted { limit: Option<u64> },
     /// The program stores the number of elements, which `count` reads.
@@ -198,7 +198,7 @@ impl<'a> TypedLocation<'a> {
     }
 
     /// Returns the address and the extent of the data that `:string` or `:bytes` reads.
-    pub(crate) fn contents(self, is_text: bool) -> Result<(Operand, Extent), CaptureError> {
+    pub(crate) fn contents(self, is_text: bool) -> Result<(Operand, BlockExtent), CaptureError> {
         let whole = self.follow_references()?;
         if let Ok(container) = whole.clone().follow_to_record()
             && let Some(first) = container.first_element()?
@@ -209,11 +209,11 @@ impl<'a> TypedLocation<'a> {
             let extent = if let Some(length) = length
                 && let Some(element_size) = first.layout.size()
             {
-                Extent::Counted { count: length.value.read_number(None)?, element_size }
+                BlockExtent::Counted { count: length.value.read_number(None)?, element_size }
             } else if is_text {
                 return Err("its type does not store a length; give one, as in `:bytes(16)`".into());
             } else {
-                Extent::Uncounted { limit: None }
+                BlockExtent::Uncounted { limit: None }
             };
             return Ok((first.address()?, extent));
         }
@@ -222,12 +222,12 @@ impl<'a> TypedLocation<'a> {
                 Err("a watch cannot find the text in that type; a probe can".into())
             }
             TypeLayout::Array(..) | TypeLayout::Record(_) => {
-                Ok((whole.address()?, Extent::Uncounted { limit: whole.layout.size() }))
+                Ok((whole.address()?, BlockExtent::Uncounted { limit: whole.layout.size() }))
             }
-            _ if whole.is_array => Ok((whole.address()?, Extent::Uncounted { limit: None })),
+            _ if whole.is_array => Ok((whole.address()?, BlockExtent::Uncounted { limit: None })),
             TypeLayout::Pointer(_) | TypeLayout::Opaque | TypeLayout::Scalar(_, 8) => {
                 let address = whole.dereference(TypeLayout::Opaque)?.address()?;
-                Ok((address, Extent::Uncounted { limit: None }))
+                Ok((address, BlockExtent::Uncounted { limit: None }))
             }
             _ => Err(NOT_INDEXABLE.into()),
         }

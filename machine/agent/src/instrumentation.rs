@@ -41,7 +41,7 @@ pub struct CounterData {
 /// Tells the agent how to recognise an instrumented program, and how to read the coverage counters
 /// from the memory of its running processes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct InstrumentedProgram {
+pub struct ProgramWithCounters {
     pub name: String,
     /// The size of the program's file.
     pub size: u64,

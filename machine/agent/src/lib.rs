@@ -1,7 +1,7 @@
 //! The wire protocol between the host and the agent, which is the init process and command server
 //! of every machine. The agent's own code is in `guest/`.
 //!
-//! The host sends a [`Request`], and the agent sends [`Event`]s. A message is its length in four
+//! The host sends a [`AgentRequest`], and the agent sends [`Event`]s. A message is its length in four
 //! little-endian bytes, followed by its `postcard` encoding. Both ends come from the same build, so
 //! the protocol has no version.
 
@@ -43,7 +43,7 @@ pub trait Message: Serialize + DeserializeOwned {
 }
 
 /// The limit is high because one request carries the files that a machine's configuration declares.
-impl Message for Request {
+impl Message for AgentRequest {
     const LIMIT: usize = 64 << 20;
 }
 
@@ -54,15 +54,15 @@ impl Message for Event {
 /// A request from the host. The agent serves requests concurrently, and ends each with one
 /// [`Event::Done`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct AgentRequest {
     /// Chosen by the host. Events and other requests refer to the request by this ID.
     pub id: u32,
-    pub command: Command,
+    pub command: AgentCommand,
 }
 
-/// What a [`Request`] asks the agent to do.
+/// What a [`AgentRequest`] asks the agent to do.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Command {
+pub enum AgentCommand {
     /// Does nothing. The reply shows that the agent is responsive.
     Ping,
     /// Reseeds the kernel's random number generator, so that machines restored from one snapshot
@@ -104,7 +104,7 @@ pub enum Command {
     StartJobs(Vec<Job>),
     /// Runs a bash command line. The request ends when bash exits, even if background processes
     /// remain.
-    Execute { line: String, input: Input },
+    Execute { line: String, input: CommandInput },
     /// Opens a TCP connection to the first of these hosts that accepts it. An empty
     /// [`Event::Output`] signals that the connection is established. It stays open until the
     /// request is cancelled.
@@ -127,10 +127,10 @@ pub enum Command {
     Job(String, JobAction),
     /// Starts to send sanitizer findings as they appear, and arranges for a last [`CoverageDump`]
     /// before the machine powers off.
-    StartInstrumentation(Vec<InstrumentedProgram>),
+    StartInstrumentation(Vec<ProgramWithCounters>),
     /// Sends all pending sanitizer findings and a [`CoverageDump`].
     DumpCoverage,
-    /// Tracks changes to the machine. This needs `shows_layers` in [`Command::EnterRoot`].
+    /// Tracks changes to the machine. This needs `shows_layers` in [`AgentCommand::EnterRoot`].
     Track(tracking::TrackingRequest),
     /// Finds a file by its path, or a program or library by its name. The output is the file's
     /// ctime, a space, and its canonical path.
@@ -147,7 +147,7 @@ pub enum Command {
 
 /// What a command gets as its standard input.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Input {
+pub enum CommandInput {
     Nothing,
     Pipe,
     Terminal(TerminalSize),
@@ -160,7 +160,7 @@ pub struct TerminalSize {
     pub columns: u16,
 }
 
-/// A condition that [`Command::Wait`] can wait for.
+/// A condition that [`AgentCommand::Wait`] can wait for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Condition {
     /// The TCP port accepts connections or, if `open` is false, does not accept them.
@@ -188,7 +188,7 @@ pub enum Condition {
     },
 }
 
-/// What [`Command::Job`] does to a job.
+/// What [`AgentCommand::Job`] does to a job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum JobAction {
     Start,
@@ -209,7 +209,7 @@ pub enum Event {
         bytes: Vec<u8>,
     },
     /// The request has ended, with a status or an error message. For `Execute`, the status is the
-    /// exit status as a shell reports it. For other requests it is zero, unless their [`Command`]
+    /// exit status as a shell reports it. For other requests it is zero, unless their [`AgentCommand`]
     /// documents another meaning.
     Done {
         id: u32,
@@ -316,8 +316,8 @@ mod tests {
     #[test]
     fn consecutive_requests_keep_their_boundaries() {
         let requests = [
-            Request { id: 1, command: Command::Write { to: 0, bytes: vec![0; 300] } },
-            Request { id: 2, command: Command::Ping },
+            AgentRequest { id: 1, command: AgentCommand::Write { to: 0, bytes: vec![0; 300] } },
+            AgentRequest { id: 2, command: AgentCommand::Ping },
         ];
         let mut wire = Vec::new();
         for request in &requests {
@@ -325,7 +325,7 @@ mod tests {
         }
         let mut unread = &wire[..];
         for request in requests {
-            assert_eq!(receive::<Request>(&mut unread).unwrap(), request);
+            assert_eq!(receive::<AgentRequest>(&mut unread).unwrap(), request);
         }
         assert!(unread.is_empty());
     }

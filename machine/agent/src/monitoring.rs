@@ -109,7 +109,7 @@ pub struct Site {
 /// or its return.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
-    pub point: Point,
+    pub point: StagePoint,
     /// Computes the value that the stack pointer had before the call, which identifies the call.
     pub frame: Operand,
     /// The values to read, each with the slot that it goes into.
@@ -118,7 +118,7 @@ pub struct Stage {
 
 /// The location of a stage in the code.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Point {
+pub enum StagePoint {
     /// The instructions at these file offsets. A plan that uses ptrace has exactly one offset.
     At(Vec<u64>),
     /// The return address of the call that passed the first stage. Only a plan that uses ptrace has
@@ -187,7 +187,7 @@ impl Site {
     /// Returns the file offset of the site's first instruction, whose address is [`Base::File`].
     pub fn origin(&self) -> u64 {
         match self.stages.first().map(|stage| &stage.point) {
-            Some(Point::At(offsets)) => offsets.first().copied().unwrap_or_default(),
+            Some(StagePoint::At(offsets)) => offsets.first().copied().unwrap_or_default(),
             _ => 0,
         }
     }

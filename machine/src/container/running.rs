@@ -15,14 +15,14 @@ use store_core::{Context, Error, Result};
 
 use super::bridge::FrameBridge;
 use super::host::USE_GUEST_HINT;
-use super::supervisor::{ContainerHandles, Supervisor};
-use crate::agent::ConnectionState;
+use super::supervisor::{ContainerHandles, SupervisorClient};
+use crate::agent::SavedConnection;
 use crate::console::Console;
 use crate::{AgentClient, Machine, Observer, StopReason};
 
 /// A container that has been booted. Dropping it kills the container.
 pub(super) struct Container {
-    supervisor: Supervisor,
+    supervisor: SupervisorClient,
     /// Becomes readable when the container's init process has ended.
     pidfd: OwnedFd,
     agent: AgentClient,
@@ -38,7 +38,7 @@ pub(super) struct Container {
 
 impl Container {
     pub(super) fn start(
-        supervisor: Supervisor,
+        supervisor: SupervisorClient,
         handles: ContainerHandles,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
@@ -47,7 +47,7 @@ impl Container {
         rustix::io::ioctl_fionbio(&console, true).context("open a console")?;
         let console_input = console.try_clone().context("open a console")?.into();
         let agent =
-            AgentClient::connect(agent.into(), ConnectionState::default(), observer.clone())?;
+            AgentClient::connect(agent.into(), SavedConnection::default(), observer.clone())?;
         let console = Console::listen(console, observer);
         Ok(Self {
             supervisor,

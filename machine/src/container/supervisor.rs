@@ -23,7 +23,7 @@ use crate::sandbox_error;
 
 /// A handle on a supervisor. Dropping the last clone ends the container and frees its disk.
 #[derive(Clone)]
-pub(crate) struct Supervisor(Arc<Mutex<SupervisorProcess>>);
+pub(crate) struct SupervisorClient(Arc<Mutex<SupervisorProcess>>);
 
 struct SupervisorProcess {
     child: Child,
@@ -40,7 +40,7 @@ pub(super) struct ContainerHandles {
     pub console: OwnedFd,
 }
 
-impl Supervisor {
+impl SupervisorClient {
     /// Runs the agent's executable `program` as a supervisor, and maps its user IDs.
     pub(super) fn start(program: &File, users: &UserMapping) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair().context("create a socket")?;

@@ -7,13 +7,13 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Error, Result, Store, StorePath, files};
 use store_vmimage::Hardware;
 
-use super::guest::Guest;
+use super::guest::QemuGuest;
 use super::{Accelerator, Qemu, arguments};
-use crate::agent::ConnectionState;
+use crate::agent::SavedConnection;
 use crate::{Machine, NullObserver, StopReason};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
@@ -121,9 +121,14 @@ fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
     let (mut sandbox, handles) = qemu.sandbox(&hardware, boot_image)?;
     sandbox.args(arguments::microvm(&hardware));
     sandbox.args(arguments::kernel(&hardware, Accelerator::Kvm));
-    let guest =
-        Guest::start(sandbox, handles, ConnectionState::default(), None, Arc::new(NullObserver))?;
-    let ping = guest.agent().call(Command::Ping);
+    let guest = QemuGuest::start(
+        sandbox,
+        handles,
+        SavedConnection::default(),
+        None,
+        Arc::new(NullObserver),
+    )?;
+    let ping = guest.agent().call(AgentCommand::Ping);
     let start = Instant::now();
     // QEMU's exit has no event that can be awaited together with the reply, so it is polled.
     while ping.next(Duration::from_millis(20)).is_none() {

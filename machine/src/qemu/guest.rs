@@ -17,7 +17,7 @@ use super::arguments::{FIRST_PORT_FD, MACHINE_DIR};
 use super::migration::{self, DeviceState, SavedMachine};
 use super::qmp::QmpClient;
 use super::{keys, output_file};
-use crate::agent::ConnectionState;
+use crate::agent::SavedConnection;
 use crate::console::Console;
 use crate::{AgentClient, Disks, Machine, Observer, StopReason, sandbox_error};
 
@@ -44,7 +44,7 @@ pub(super) struct GuestStorage {
 }
 
 /// A QEMU process that has been started. Dropping it kills the process.
-pub(super) struct Guest {
+pub(super) struct QemuGuest {
     process: SandboxProcess,
     agent: AgentClient,
     agent_peer: UnixStream,
@@ -61,11 +61,11 @@ pub(super) struct Guest {
     pub needs_agent: bool,
 }
 
-impl Guest {
+impl QemuGuest {
     pub(super) fn start(
         sandbox: Sandbox,
         handles: QemuHandles,
-        connection: ConnectionState,
+        connection: SavedConnection,
         storage: Option<GuestStorage>,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
@@ -111,7 +111,7 @@ impl Guest {
     }
 }
 
-impl Machine for Guest {
+impl Machine for QemuGuest {
     fn agent(&self) -> &AgentClient {
         &self.agent
     }
@@ -214,7 +214,7 @@ impl Machine for Guest {
     }
 }
 
-impl Drop for Guest {
+impl Drop for QemuGuest {
     fn drop(&mut self) {
         self.kill();
         // The file system server and the disks may be dropped only after QEMU has ended.

@@ -12,7 +12,7 @@ use store_core::{Context, Error, Result, ScratchDirectory, files};
 use super::arguments::MACHINE_DIR;
 use super::output_file;
 use super::qmp::QmpClient;
-use crate::agent::ConnectionState;
+use crate::agent::SavedConnection;
 
 const STATE_FILE: &str = "devices";
 const MIGRATION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -20,7 +20,7 @@ const MIGRATION_TIMEOUT: Duration = Duration::from_secs(60);
 /// The state of a guest apart from its RAM and disks, as [`crate::Machine::capture`] encodes it.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SavedMachine {
-    pub connection: ConnectionState,
+    pub connection: SavedConnection,
     pub devices: DeviceState,
 }
 

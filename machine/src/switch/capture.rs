@@ -17,7 +17,7 @@ const MAX_FILE_SIZE: usize = 1 << 30;
 const HEADER: [u32; 6] = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 1 << 18, 1];
 
 /// A running packet capture.
-pub(super) struct Capture {
+pub(super) struct PacketCapture {
     directory: PathBuf,
     /// The file of each VLAN, and its size so far.
     files: HashMap<u16, (BufWriter<File>, usize)>,
@@ -25,7 +25,7 @@ pub(super) struct Capture {
     result: io::Result<()>,
 }
 
-impl Capture {
+impl PacketCapture {
     pub(super) fn new(directory: &Path) -> Self {
         Self { directory: directory.to_owned(), files: HashMap::new(), result: Ok(()) }
     }

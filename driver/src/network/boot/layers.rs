@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{CacheEntry, Error, Result, Store};
 use store_machine::{Machine, reseed};
 use store_vmimage::{CacheKey, EarlyBoot, Hardware, SetupStages, Snapshot, SnapshotWriter};
@@ -244,7 +244,7 @@ impl<'a> BootSnapshots<'a> {
     fn thaw(&self, machine: &dyn Machine, frozen_at: Duration) -> Result<()> {
         let request = machine
             .agent()
-            .call(Command::SkipTime { from: frozen_at, to: self.network.clock.now() });
+            .call(AgentCommand::SkipTime { from: frozen_at, to: self.network.clock.now() });
         machine.set_frozen(false)?;
         match wait_for_result(self.network.context, machine, &request, THAW_TIMEOUT)? {
             Some(Ok(_)) => Ok(()),

@@ -6,7 +6,7 @@
 use std::fs;
 use std::net::IpAddr;
 
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The identity that a process needs to run as a user.
 #[derive(Debug, PartialEq)]

@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use store_agent::MAX_CHUNK_SIZE;
 
 use crate::request::ActiveRequest;
-use crate::{Agent, Context, Result};
+use crate::{Agent, OperationContext, Result};
 
 const LIBRARY_DIRS: [&str; 3] = ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib"];
 
-/// Serves [`store_agent::Command::Locate`]. A name without a slash is searched for in `PATH`, and
+/// Serves [`store_agent::AgentCommand::Locate`]. A name without a slash is searched for in `PATH`, and
 /// then in the library directories.
 pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
     let path = agent.environment.lock().unwrap().get("PATH").cloned().unwrap_or_default();

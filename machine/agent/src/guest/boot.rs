@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use store_agent::{FILE_SYSTEM_TAG, MODULES_DIR};
 
 use crate::mounts::{self, create_directory, mount};
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The type and the mount point of each file system that the agent needs from the start.
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =

@@ -13,14 +13,14 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
 
 /// The processes that the agent has started and not yet reaped.
 #[derive(Default)]
-pub(crate) struct Children {
+pub(crate) struct ChildProcesses {
     /// For each child, the pipe to which its exit status will be written.
     status_pipes: Mutex<HashMap<Pid, PipeWriter>>,
     /// Wakes the reaping thread, which sleeps while the agent has no children.
     child_spawned: Condvar,
 }
 
-/// A process that [`Children::spawn`] has started.
+/// A process that [`ChildProcesses::spawn`] has started.
 pub(crate) struct Child {
     pub pid: Pid,
     /// Becomes readable when the process has ended.
@@ -35,7 +35,7 @@ pub(crate) fn agent_command(mode: &str) -> Command {
     command
 }
 
-impl Children {
+impl ChildProcesses {
     /// Starts a process. `command` is consumed, which closes the agent's copies of the child's
     /// pipes.
     pub(crate) fn spawn(&self, mut command: Command) -> io::Result<Child> {

@@ -5,7 +5,7 @@ use std::fs;
 
 use store_agent::Setup;
 
-use crate::{Agent, Context, Result, execute, files, network, system, users};
+use crate::{Agent, OperationContext, Result, execute, files, network, system, users};
 
 /// Applies `setup`, except for its jobs. Users and files are created only at the first boot, so
 /// that a test's later changes to them survive a reboot.

@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use store_agent::{Event, Stream};
 
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The sending side of the connection. The mutex keeps the messages of different threads from
 /// interleaving.

@@ -10,7 +10,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::net::{AddressFamily, SocketType};
 
 use crate::mounts::{self, create_directory, mount};
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The devices that are bind-mounted from the host, because a user namespace may not create device
 /// nodes. They keep the host's modes, and any that the host lacks are skipped.

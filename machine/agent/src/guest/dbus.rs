@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use crate::Context;
+use crate::OperationContext;
 
 /// The D-Bus message type of a successful reply.
 const METHOD_RETURN: u8 = 2;

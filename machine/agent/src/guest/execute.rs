@@ -9,24 +9,24 @@ use std::process::Command;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{Event, Input, MAX_CHUNK_SIZE, Stream, TerminalSize};
+use store_agent::{CommandInput, Event, MAX_CHUNK_SIZE, Stream, TerminalSize};
 
 use crate::children::Child;
 use crate::request::ActiveRequest;
-use crate::{Agent, Context, Result, streams};
+use crate::{Agent, OperationContext, Result, streams};
 
-/// Serves [`store_agent::Command::Execute`], and returns the command's exit status.
+/// Serves [`store_agent::AgentCommand::Execute`], and returns the command's exit status.
 pub(crate) fn execute(
     agent: &Agent,
     id: u32,
     command_line: &str,
-    input: Input,
+    input: CommandInput,
     request: &ActiveRequest,
 ) -> Result<i32> {
     let mut command = bash(agent, command_line);
     let pipes = match input {
-        Input::Terminal(window) => attach_terminal(&mut command, window, request)?,
-        _ => attach_pipes(&mut command, input == Input::Pipe, request)?,
+        CommandInput::Terminal(window) => attach_terminal(&mut command, window, request)?,
+        _ => attach_pipes(&mut command, input == CommandInput::Pipe, request)?,
     };
     let child = agent.children.spawn(command).context("start bash")?;
     request.set_group(child.pid);

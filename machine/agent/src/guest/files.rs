@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use store_agent::{DeclaredFile, FileContent};
 
-use crate::{Context, Result, accounts};
+use crate::{OperationContext, Result, accounts};
 
 pub(crate) fn create(file: &DeclaredFile) -> Result<()> {
     let operation = format_args!("create {}", file.path);

@@ -20,12 +20,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
 use store_agent::{
     COUNTERS_DIR, CounterData, CoverageDump, EXIT_COUNTERS_DIR, Event, FINDINGS_DIR,
-    INSTRUMENTATION_DIR, InstrumentedProgram, MAX_CHUNK_SIZE,
+    INSTRUMENTATION_DIR, MAX_CHUNK_SIZE, ProgramWithCounters,
 };
 
 use self::findings::Findings;
 use self::processes::Processes;
-use crate::{Agent, Context, Result, system};
+use crate::{Agent, OperationContext, Result, system};
 
 /// systemd runs each program in this file's directory at shutdown, after it has killed all other
 /// processes.
@@ -41,7 +41,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(4);
 
 /// The agent's collection of coverage and findings. It is inactive until the host starts it.
 #[derive(Default)]
-pub(crate) struct Instrumentation(Mutex<Option<Collectors>>);
+pub(crate) struct InstrumentationCollector(Mutex<Option<Collectors>>);
 
 struct Collectors {
     findings: Findings,
@@ -74,12 +74,12 @@ pub(crate) fn create_directories() -> Result<()> {
     Ok(())
 }
 
-impl Instrumentation {
+impl InstrumentationCollector {
     /// Starts the threads that watch for findings and for the shutdown.
     pub(crate) fn start(
         &'static self,
         agent: &'static Agent,
-        programs: Vec<InstrumentedProgram>,
+        programs: Vec<ProgramWithCounters>,
     ) -> Result<()> {
         let inotify_fd =
             inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK);

@@ -13,7 +13,7 @@ use store_agent::{Event, Job, JobAction, Restart};
 
 use crate::children::Child;
 use crate::execute::forward_output;
-use crate::{Agent, Context, Result, accounts};
+use crate::{Agent, OperationContext, Result, accounts};
 
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 /// How long a job may take to end after SIGTERM, before it gets SIGKILL.

@@ -14,7 +14,7 @@ use std::{fs, thread};
 use store_agent::{Event, JOURNAL_SOCKET, JournalEntry, MAX_CHUNK_SIZE};
 
 use crate::units::UnitStatus;
-use crate::{Agent, Context, Result};
+use crate::{Agent, OperationContext, Result};
 
 /// The `MESSAGE_ID` with which systemd reports that a process of a unit has exited.
 const PROCESS_EXITED: &str = "98e322203f7a4ed290d09fe03c09fe15";

@@ -49,11 +49,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use store_agent::container::SUPERVISOR_MODE;
-use store_agent::{BESIDE_SYSTEMD_MODE, Command, Event, Request};
+use store_agent::{AgentCommand, AgentRequest, BESIDE_SYSTEMD_MODE, Event};
 
-use crate::children::Children;
+use crate::children::ChildProcesses;
 use crate::connection::HostConnection;
-use crate::instrumentation::Instrumentation;
+use crate::instrumentation::InstrumentationCollector;
 use crate::jobs::Jobs;
 use crate::monitor_client::MonitorClient;
 use crate::request::ActiveRequest;
@@ -65,12 +65,12 @@ use crate::units::Units;
 type Result<T> = std::result::Result<T, String>;
 
 /// Turns an error into a message that names the operation which failed.
-trait Context<T> {
+trait OperationContext<T> {
     /// The message is "cannot OPERATION: CAUSE".
     fn context(self, operation: impl std::fmt::Display) -> Result<T>;
 }
 
-impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
+impl<T, E: std::fmt::Display> OperationContext<T> for std::result::Result<T, E> {
     fn context(self, operation: impl std::fmt::Display) -> Result<T> {
         self.map_err(|cause| format!("cannot {operation}: {cause}"))
     }
@@ -79,11 +79,11 @@ impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
 /// The state that all of the agent's threads share. It lives as long as the process.
 struct Agent {
     host: HostConnection,
-    children: Children,
+    children: ChildProcesses,
     jobs: Jobs,
     units: Units,
     timers: Timers,
-    instrumentation: Instrumentation,
+    instrumentation: InstrumentationCollector,
     tracker: Tracker,
     monitor: MonitorClient,
     /// The environment variables of every command and job.
@@ -121,11 +121,11 @@ fn run() -> Result<Infallible> {
     };
     let agent: &'static Agent = Box::leak(Box::new(Agent {
         host: HostConnection::new(&port)?,
-        children: Children::default(),
+        children: ChildProcesses::default(),
         jobs: Jobs::default(),
         units: Units::default(),
         timers: Timers::default(),
-        instrumentation: Instrumentation::default(),
+        instrumentation: InstrumentationCollector::default(),
         tracker: Tracker::default(),
         monitor: MonitorClient::default(),
         environment: Mutex::default(),
@@ -147,7 +147,7 @@ impl Agent {
     fn listen(&'static self, port: &File) -> Result<Infallible> {
         let mut requests = BufReader::new(port);
         loop {
-            let Request { id, command } =
+            let AgentRequest { id, command } =
                 store_agent::receive(&mut requests).context("read a request from the host")?;
             let request = Arc::new(ActiveRequest::default());
             self.requests.lock().unwrap().insert(id, request.clone());
@@ -155,12 +155,12 @@ impl Agent {
             // them. After `StartSystemd`, the next request belongs to the new agent.
             if matches!(
                 command,
-                Command::Ping
-                    | Command::SetEnvironment(_)
-                    | Command::Cancel(_)
-                    | Command::Reseed(_)
-                    | Command::SkipTime { .. }
-                    | Command::StartSystemd { .. }
+                AgentCommand::Ping
+                    | AgentCommand::SetEnvironment(_)
+                    | AgentCommand::Cancel(_)
+                    | AgentCommand::Reseed(_)
+                    | AgentCommand::SkipTime { .. }
+                    | AgentCommand::StartSystemd { .. }
             ) {
                 self.finish_request(id, self.serve(id, command, &request));
                 continue;
@@ -173,52 +173,65 @@ impl Agent {
     }
 
     /// Carries out one request, and returns the status for its [`Event::Done`].
-    fn serve(&'static self, id: u32, command: Command, request: &ActiveRequest) -> Result<i32> {
+    fn serve(
+        &'static self,
+        id: u32,
+        command: AgentCommand,
+        request: &ActiveRequest,
+    ) -> Result<i32> {
         match command {
-            Command::Execute { line, input } => {
+            AgentCommand::Execute { line, input } => {
                 return execute::execute(self, id, &line, input, request);
             }
-            Command::FinishBoot => return startup::finish(self, request),
-            Command::Track(tracking) => return self.tracker.serve(self, id, tracking),
-            Command::Monitor(command) => return self.monitor.forward(self, id, command),
-            Command::Ping => {}
-            Command::Reseed(entropy) => system::reseed(entropy)?,
-            Command::SkipTime { from, to } => self.timers.skip(from, to)?,
-            Command::SetClock(now) => system::set_clock(now)?,
-            Command::EnterRoot { shows_layers } => {
+            AgentCommand::FinishBoot => return startup::finish(self, request),
+            AgentCommand::Track(tracking) => return self.tracker.serve(self, id, tracking),
+            AgentCommand::Monitor(command) => return self.monitor.forward(self, id, command),
+            AgentCommand::Ping => {}
+            AgentCommand::Reseed(entropy) => system::reseed(entropy)?,
+            AgentCommand::SkipTime { from, to } => self.timers.skip(from, to)?,
+            AgentCommand::SetClock(now) => system::set_clock(now)?,
+            AgentCommand::EnterRoot { shows_layers } => {
                 if system::is_container() {
                     container::enter_root(shows_layers)?;
                 } else {
                     boot::enter_root(shows_layers)?;
                 }
             }
-            Command::AddNeighbours(neighbours) => network::add_neighbours(&neighbours)?,
-            Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,
-            Command::Configure { setup, first } => configure::apply(self, *setup, first)?,
-            Command::StartSystemd { only } => match startup::start_systemd(self, id, only)? {},
-            Command::FinishEarlyBoot(services) => startup::finish_early(self, &services, request)?,
-            Command::StartServices { changed, reload } => {
+            AgentCommand::AddNeighbours(neighbours) => network::add_neighbours(&neighbours)?,
+            AgentCommand::SetEnvironment(variables) => {
+                *self.environment.lock().unwrap() = variables
+            }
+            AgentCommand::Configure { setup, first } => configure::apply(self, *setup, first)?,
+            AgentCommand::StartSystemd { only } => match startup::start_systemd(self, id, only)? {},
+            AgentCommand::FinishEarlyBoot(services) => {
+                startup::finish_early(self, &services, request)?
+            }
+            AgentCommand::StartServices { changed, reload } => {
                 startup::start_services(&changed, reload)?;
             }
-            Command::StartJobs(jobs) => {
+            AgentCommand::StartJobs(jobs) => {
                 for job in jobs {
                     self.jobs.add(self, job)?;
                 }
             }
-            Command::Connect { hosts, port } => streams::connect(self, id, &hosts, port, request)?,
-            Command::Read(from) => streams::read(self, id, &*self.find_request(from)?)?,
-            Command::Write { to, bytes } => self.find_request(to)?.write(&bytes)?,
-            Command::Resize(other, window) => streams::resize(&*self.find_request(other)?, window)?,
-            Command::Wait(condition) => waits::wait(self, &condition, request)?,
-            Command::Job(name, action) => self.jobs.control_job(self, &name, action)?,
-            Command::StartInstrumentation(programs) => {
+            AgentCommand::Connect { hosts, port } => {
+                streams::connect(self, id, &hosts, port, request)?
+            }
+            AgentCommand::Read(from) => streams::read(self, id, &*self.find_request(from)?)?,
+            AgentCommand::Write { to, bytes } => self.find_request(to)?.write(&bytes)?,
+            AgentCommand::Resize(other, window) => {
+                streams::resize(&*self.find_request(other)?, window)?
+            }
+            AgentCommand::Wait(condition) => waits::wait(self, &condition, request)?,
+            AgentCommand::Job(name, action) => self.jobs.control_job(self, &name, action)?,
+            AgentCommand::StartInstrumentation(programs) => {
                 self.instrumentation.start(self, programs)?;
             }
-            Command::DumpCoverage => self.instrumentation.dump_coverage(self, false),
-            Command::Locate(name) => binaries::locate(self, id, &name)?,
-            Command::Fetch(path) => binaries::fetch(self, id, &path, request)?,
-            Command::PowerOff => power::power_off(self)?,
-            Command::Cancel(other) => {
+            AgentCommand::DumpCoverage => self.instrumentation.dump_coverage(self, false),
+            AgentCommand::Locate(name) => binaries::locate(self, id, &name)?,
+            AgentCommand::Fetch(path) => binaries::fetch(self, id, &path, request)?,
+            AgentCommand::PowerOff => power::power_off(self)?,
+            AgentCommand::Cancel(other) => {
                 if let Ok(other) = self.find_request(other) {
                     other.cancel();
                 }

@@ -28,7 +28,7 @@ const STALLED_PERCENT_WITH_TINY_CACHE: u32 = 20;
 const PAGE_KIB: u64 = 4;
 
 /// The kernel files that the watchdog uses. They stay open, because opening a file needs memory.
-struct Watchdog {
+struct MemoryWatchdog {
     meminfo: File,
     vmstat: File,
     pressure: File,
@@ -37,7 +37,7 @@ struct Watchdog {
 
 /// The guest's memory statistics at one moment.
 #[derive(Clone, Copy)]
-struct Sample {
+struct MemorySample {
     time: Instant,
     is_exhausted: bool,
     cache_kib: u64,
@@ -50,12 +50,12 @@ struct Sample {
 /// Starts the watchdog's thread. A kernel without pressure stall information or without SysRq is
 /// left to its own OOM killer.
 pub(crate) fn start_watchdog() {
-    if let Ok(watchdog) = Watchdog::open() {
+    if let Ok(watchdog) = MemoryWatchdog::open() {
         thread::spawn(move || watchdog.run());
     }
 }
 
-impl Watchdog {
+impl MemoryWatchdog {
     fn open() -> io::Result<Self> {
         Ok(Self {
             meminfo: File::open("/proc/meminfo")?,
@@ -86,13 +86,13 @@ impl Watchdog {
         }
     }
 
-    fn sample(&self) -> Option<Sample> {
+    fn sample(&self) -> Option<MemorySample> {
         let labels =
             ["MemTotal:", "MemAvailable:", "SwapFree:", "Active(file):", "Inactive(file):"];
         let [total, available, free_swap, active, inactive] = read_numbers(&self.meminfo, labels)?;
         let [refaulted_pages] = read_numbers(&self.vmstat, ["workingset_refault_file"])?;
         let [stalled_microseconds] = read_numbers(&self.pressure, ["total="])?;
-        Some(Sample {
+        Some(MemorySample {
             time: Instant::now(),
             is_exhausted: available + free_swap < TINY_KIB.max(total * EXHAUSTED_PERCENT / 100),
             cache_kib: active + inactive,
@@ -102,7 +102,7 @@ impl Watchdog {
     }
 }
 
-impl Sample {
+impl MemorySample {
     /// Returns whether memory is exhausted, and tasks have waited for it for much of the time since
     /// `start`.
     fn is_stalled_since(&self, start: &Self) -> bool {
@@ -143,22 +143,22 @@ mod tests {
 
     #[test]
     fn thrashing_needs_a_long_stall_and_repeated_rereading() {
-        let start = Sample {
+        let start = MemorySample {
             time: Instant::now(),
             is_exhausted: true,
             cache_kib: 10_000,
             stalled: Duration::ZERO,
             refaulted_kib: 0,
         };
-        let now = Sample {
+        let now = MemorySample {
             time: start.time + Duration::from_secs(4),
             stalled: Duration::from_secs(2),
             refaulted_kib: 30_000,
             ..start
         };
         assert!(now.is_stalled_since(&start) && now.has_thrashed_since(&start));
-        assert!(!Sample { is_exhausted: false, ..now }.is_stalled_since(&start));
-        assert!(!Sample { stalled: Duration::from_secs(1), ..now }.is_stalled_since(&start));
-        assert!(!Sample { refaulted_kib: 29_999, ..now }.has_thrashed_since(&start));
+        assert!(!MemorySample { is_exhausted: false, ..now }.is_stalled_since(&start));
+        assert!(!MemorySample { stalled: Duration::from_secs(1), ..now }.is_stalled_since(&start));
+        assert!(!MemorySample { refaulted_kib: 29_999, ..now }.has_thrashed_since(&start));
     }
 }

@@ -27,13 +27,13 @@ use std::rc::Rc;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
 use store_agent::monitoring::{MonitorRequest, Watch, WatchEvent, WatchUpdate};
-use store_agent::{Command, Event, MAX_CHUNK_SIZE, Request, Stream};
+use store_agent::{AgentCommand, AgentRequest, Event, MAX_CHUNK_SIZE, Stream};
 
 use self::hits::HitCollector;
-use self::holds::Response;
+use self::holds::MonitorResponse;
 use self::tracer::Tracer;
 use self::uprobes::Uprobes;
-use crate::{Context, Result, connection};
+use crate::{OperationContext, Result, connection};
 
 /// The command-line argument that makes the agent's program run as the monitor.
 pub(crate) const MONITOR_MODE: &str = "monitor";
@@ -81,13 +81,13 @@ impl Monitor {
 
         self.process_events(false)?;
         if has_request {
-            let Request { id, command } =
+            let AgentRequest { id, command } =
                 store_agent::receive(&mut self.socket).context("read a request from the agent")?;
-            let Command::Monitor(request) = command else { return Ok(()) };
+            let AgentCommand::Monitor(request) = command else { return Ok(()) };
             match self.serve(id, request) {
-                Ok(Response::Later) => {}
-                Ok(Response::Done) => self.finish(id, Ok(0))?,
-                Ok(Response::Bytes(bytes)) => {
+                Ok(MonitorResponse::Later) => {}
+                Ok(MonitorResponse::Done) => self.finish(id, Ok(0))?,
+                Ok(MonitorResponse::Bytes(bytes)) => {
                     for bytes in bytes.chunks(MAX_CHUNK_SIZE).map(Vec::from) {
                         self.send(&Event::Output { id, stream: Stream::Stdout, bytes })?;
                     }
@@ -101,7 +101,7 @@ impl Monitor {
         Ok(())
     }
 
-    fn serve(&mut self, id: u32, request: MonitorRequest) -> Result<Response> {
+    fn serve(&mut self, id: u32, request: MonitorRequest) -> Result<MonitorResponse> {
         match request {
             MonitorRequest::Add(watch) => self.add(Rc::from(watch))?,
             MonitorRequest::Remove(watch) => {
@@ -119,7 +119,7 @@ impl Monitor {
                 return self.tracer.serve_hold_request(id, hold, hold_request, &mut self.hits);
             }
         }
-        Ok(Response::Done)
+        Ok(MonitorResponse::Done)
     }
 
     fn add(&mut self, watch: Rc<Watch>) -> Result<()> {

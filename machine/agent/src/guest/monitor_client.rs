@@ -10,9 +10,9 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use store_agent::monitoring::MonitorRequest;
-use store_agent::{Command, Event, Request};
+use store_agent::{AgentCommand, AgentRequest, Event};
 
-use crate::{Agent, Context, Result, children, monitor};
+use crate::{Agent, OperationContext, Result, children, monitor};
 
 const MONITOR_KILLED: &str =
     "the process that monitors its watches was killed, which ended all of them";
@@ -42,8 +42,11 @@ impl MonitorClient {
             (None, _) => return Ok(0),
         };
         self.waiting.lock().unwrap().insert(id, sender);
-        store_agent::send(connection, &Request { id, command: Command::Monitor(request) })
-            .map_err(|_| MONITOR_KILLED)?;
+        store_agent::send(
+            connection,
+            &AgentRequest { id, command: AgentCommand::Monitor(request) },
+        )
+        .map_err(|_| MONITOR_KILLED)?;
         drop(socket);
         receiver.recv().map_err(|_| MONITOR_KILLED)?
     }

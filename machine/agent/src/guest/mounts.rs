@@ -11,7 +11,7 @@ use std::path::Path;
 use rustix::mount::MountFlags;
 use store_agent::LAYERS_DIR;
 
-use crate::{Context, Result, instrumentation};
+use crate::{OperationContext, Result, instrumentation};
 
 /// Mounts everything in `/new` whose source is unreachable after the switch. The new `/run` gets
 /// the directories that the root file system at `rootfs` has in its `run`.

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use store_agent::{Device, Interface, Neighbour, Route};
 
 use crate::netlink::{Netlink, attribute, kind_attribute, name_attribute};
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The netlink attribute for a VLAN's ID, from `linux/if_link.h`.
 const IFLA_VLAN_ID: u16 = 1;

@@ -7,7 +7,7 @@ use std::{io, thread};
 use rustix::process::{WaitId, WaitIdOptions};
 use rustix::system::RebootCommand;
 
-use crate::{Agent, Context, Result, system};
+use crate::{Agent, OperationContext, Result, system};
 
 /// How long processes may take to end after each signal.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The error for a request that refers to another one which has already ended.
 pub(crate) const ENDED: &str = "the command or connection has ended";

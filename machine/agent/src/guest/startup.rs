@@ -18,7 +18,7 @@ use crate::dbus::{SystemdBus, with_systemd};
 use crate::mounts::{create_directory, mount};
 use crate::request::ActiveRequest;
 use crate::system::{self, busy_time};
-use crate::{Agent, Context, Result, children, container};
+use crate::{Agent, OperationContext, Result, children, container};
 
 const SYSTEMD: &str = "/usr/lib/systemd/systemd";
 /// The target that the early phase of the boot starts.

@@ -11,9 +11,9 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use store_agent::{MAX_CHUNK_SIZE, TerminalSize};
 
 use crate::request::ActiveRequest;
-use crate::{Agent, Context, Result, waits};
+use crate::{Agent, OperationContext, Result, waits};
 
-/// Serves [`store_agent::Command::Connect`]. Opens the connection, and keeps it open until the
+/// Serves [`store_agent::AgentCommand::Connect`]. Opens the connection, and keeps it open until the
 /// request is cancelled.
 pub(crate) fn connect(
     agent: &Agent,

@@ -23,7 +23,7 @@ use rustix::thread::UnshareFlags;
 use store_agent::container::{ContainerSpec, MAX_DESCRIPTORS, SupervisorReply, SupervisorRequest};
 
 use self::init::InitProcess;
-use crate::{Context, Result, connection};
+use crate::{OperationContext, Result, connection};
 
 struct Supervisor {
     /// The agent's own executable, whose path no longer exists after the supervisor has changed its

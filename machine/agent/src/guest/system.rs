@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::time::{ClockId, Timespec};
 
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The environment variable that marks a container's init process. systemd checks the same
 /// variable.

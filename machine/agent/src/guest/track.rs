@@ -30,7 +30,7 @@ use self::facts::Facts;
 use self::scan::Scanner;
 use self::tree::FileNode;
 use crate::dbus::with_systemd;
-use crate::{Agent, Context, Result, system};
+use crate::{Agent, OperationContext, Result, system};
 
 const MAX_REPORTED_CHANGES: usize = 200;
 /// How long a scan waits for the machine to become idle if a fact has changed, for example because

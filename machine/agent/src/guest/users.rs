@@ -9,7 +9,7 @@ use std::path::Path;
 
 use store_agent::{Group, User};
 
-use crate::{Agent, Context, Result, accounts, execute};
+use crate::{Agent, OperationContext, Result, accounts, execute};
 
 /// One of the account files, such as `/etc/passwd`. Each row has colon-separated fields, of which
 /// the first is a name. In `passwd` and `group`, the third is the ID.

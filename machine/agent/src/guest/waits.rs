@@ -11,7 +11,7 @@ use std::time::Duration;
 use store_agent::Condition;
 
 use crate::request::ActiveRequest;
-use crate::{Agent, Context, Result, accounts};
+use crate::{Agent, OperationContext, Result, accounts};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The conditions are polled, because the kernel has no event for a port or a socket that starts to

@@ -11,14 +11,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use store_agent::{CounterData, CoverageDump, EXIT_COUNTERS_DIR, InstrumentedProgram};
+use store_agent::{CounterData, CoverageDump, EXIT_COUNTERS_DIR, ProgramWithCounters};
 
 use super::{counter_data, data_directory, list_files};
 use crate::fanotify;
 
 /// The processes that run one of the instrumented programs.
 pub(super) struct Processes {
-    programs: Vec<InstrumentedProgram>,
+    programs: Vec<ProgramWithCounters>,
     /// A fanotify group that reports each `exec`.
     exec_events: Option<File>,
     /// The processes whose counter files have not been collected yet, by process ID.
@@ -35,7 +35,7 @@ struct KnownProcess {
 impl Processes {
     /// Starts to track the processes of these programs. Also returns a descriptor that becomes
     /// readable when [`Self::note_starts`] has work to do.
-    pub(super) fn watch(programs: Vec<InstrumentedProgram>) -> (Self, Option<OwnedFd>) {
+    pub(super) fn watch(programs: Vec<ProgramWithCounters>) -> (Self, Option<OwnedFd>) {
         let exec_events = if programs.is_empty() { None } else { watch_exec_events() };
         let copy = exec_events.as_ref().and_then(|group| group.try_clone().ok());
         let mut processes = Self { programs, exec_events, known: BTreeMap::new() };
@@ -153,7 +153,7 @@ fn writer_pid(file: &Path) -> Option<u32> {
 
 /// Reads a running process's counters, in the format of the file that the process would write at
 /// its exit.
-fn read_memory(pid: u32, program: &InstrumentedProgram) -> io::Result<Vec<u8>> {
+fn read_memory(pid: u32, program: &ProgramWithCounters) -> io::Result<Vec<u8>> {
     // The auxiliary vector has the address of the entry point, which shows where the program was
     // loaded.
     let auxv = fs::read(format!("/proc/{pid}/auxv"))?;

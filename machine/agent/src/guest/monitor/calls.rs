@@ -7,7 +7,7 @@
 use std::rc::Rc;
 
 use libc::user_regs_struct;
-use store_agent::monitoring::{Mapping, Point, Site, Watch, WatchValue};
+use store_agent::monitoring::{Mapping, Site, StagePoint, Watch, WatchValue};
 
 use super::tracee::{MAX_BREAKPOINTS, StoppedThread, Tracee};
 
@@ -96,8 +96,8 @@ pub(super) fn advance(
             continue;
         };
         call.next_address = match &stage.point {
-            Point::At(offsets) => call.mapped.origin - site.origin() + offsets[0],
-            Point::Return => call.return_address,
+            StagePoint::At(offsets) => call.mapped.origin - site.origin() + offsets[0],
+            StagePoint::Return => call.return_address,
         };
         calls.push(call);
     }
@@ -110,7 +110,7 @@ pub(super) fn advance(
 /// the body may displace one for the start of a site.
 pub(super) fn breakpoints(sites: &[MappedSite], calls: &[TracedCall]) -> Vec<u64> {
     let is_in_prologue =
-        |call: &&TracedCall| call.mapped.site().stages[call.next_stage].point != Point::Return;
+        |call: &&TracedCall| call.mapped.site().stages[call.next_stage].point != StagePoint::Return;
     let innermost_frame = calls.last().map(|call| call.frame);
     let innermost = calls.iter().rev().take_while(|call| Some(call.frame) == innermost_frame);
     let urgent =
@@ -157,8 +157,9 @@ mod tests {
     /// Maps a watch on three functions, of which the last lies outside the executable mapping.
     fn mapped_sites() -> Vec<MappedSite> {
         let stage = |point| Stage { point, frame: Operand::new(Base::Zero, 0), reads: Vec::new() };
-        let site =
-            |offset| Site { stages: vec![stage(Point::At(vec![offset])), stage(Point::Return)] };
+        let site = |offset| Site {
+            stages: vec![stage(StagePoint::At(vec![offset])), stage(StagePoint::Return)],
+        };
         let plan = WatchPlan {
             sites: [0x1010, 0x1020, 0x2000].map(site).into(),
             slots: 0,

@@ -41,7 +41,7 @@ pub(super) struct DebugSession {
 }
 
 /// The monitor's response to a request.
-pub(super) enum Response {
+pub(super) enum MonitorResponse {
     Done,
     /// The request is done, with this output.
     Bytes(Vec<u8>),

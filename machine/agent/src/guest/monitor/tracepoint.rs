@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use store_agent::monitoring::{
-    Base, MAX_BLOCK_SIZE, Operand, Point, Site, Stage, ThreadState, ValueSource,
+    Base, MAX_BLOCK_SIZE, Operand, Site, Stage, StagePoint, ThreadState, ValueSource,
 };
 
 /// The kernel's names for the general-purpose registers, in the order of their DWARF numbers.
@@ -30,7 +30,7 @@ pub(super) struct SampleLayout {
 }
 
 /// The data that a tracepoint recorded at one hit.
-pub(super) struct Sample<'a> {
+pub(super) struct UprobeSample<'a> {
     pub layout: &'a SampleLayout,
     pub data: &'a [u8],
 }
@@ -69,7 +69,7 @@ impl SampleLayout {
         name: &str,
         file: &OwnedFd,
         site: &Site,
-        point: &Point,
+        point: &StagePoint,
     ) -> io::Result<u64> {
         let origin = site.origin();
         let words =
@@ -83,7 +83,7 @@ impl SampleLayout {
             .enumerate()
             .map(|(index, argument)| format!(" a{index}={argument}"));
         let fetches: String = fetches.collect();
-        let Point::At(offsets) = point else { return Err(io::ErrorKind::Unsupported.into()) };
+        let StagePoint::At(offsets) = point else { return Err(io::ErrorKind::Unsupported.into()) };
         // The kernel splits the definition at spaces, which the file's real path could contain.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         for offset in offsets {
@@ -94,7 +94,7 @@ impl SampleLayout {
     }
 }
 
-impl ThreadState for Sample<'_> {
+impl ThreadState for UprobeSample<'_> {
     fn word(&self, base: Base, loads: &[i64]) -> Option<u64> {
         let Self { layout, data } = self;
         match layout.words.iter().position(|word| word.0 == base && word.1 == loads) {
@@ -164,7 +164,7 @@ mod tests {
         let read =
             ValueSource::Word(Word { operand, shift: 0, bits: 64, number: NumberKind::Unsigned });
         let stage = Stage {
-            point: Point::Return,
+            point: StagePoint::Return,
             frame: Operand::new(Base::Zero, 0),
             reads: vec![(0, read.clone())],
         };
@@ -172,7 +172,7 @@ mod tests {
         for (pointer, expected) in [(0x5000, WatchValue::Int(42)), (0, WatchValue::None)] {
             let data = [0, 0, pointer, 42].map(u64::to_le_bytes);
             assert_eq!(
-                read.evaluate(&Sample { layout: &layout, data: data.as_flattened() }),
+                read.evaluate(&UprobeSample { layout: &layout, data: data.as_flattened() }),
                 expected
             );
         }

@@ -12,15 +12,15 @@ use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::rc::Rc;
 
 use store_agent::MAX_CHUNK_SIZE;
-use store_agent::monitoring::{Hit, HoldRequest, Point, Watch};
+use store_agent::monitoring::{Hit, HoldRequest, StagePoint, Watch};
 
 use super::calls::{self, MappedSite, TracedCall};
 use super::hits::HitCollector;
-use super::holds::{DebugSession, Hold, Response, set_registers};
+use super::holds::{DebugSession, Hold, MonitorResponse, set_registers};
 use super::open_gate::OpenGate;
 use super::programs::{live_thread, program, threads};
 use super::tracee::{FLOATING, GENERAL, MAX_BREAKPOINTS, Tracee};
-use crate::{Context, Result, system};
+use crate::{OperationContext, Result, system};
 
 const PROCESS_ENDED: &str = "the process has ended";
 /// The signals that end a function call which a probe has started.
@@ -188,7 +188,7 @@ impl Tracer {
         }
     }
 
-    /// Takes the results of the requests that were answered with [`Response::Later`].
+    /// Takes the results of the requests that were answered with [`MonitorResponse::Later`].
     pub(super) fn take_completed_requests(&mut self) -> Vec<(u32, Result<i32>)> {
         std::mem::take(&mut self.completed_requests)
     }
@@ -200,29 +200,29 @@ impl Tracer {
         hold_id: u32,
         request: HoldRequest,
         hits: &mut HitCollector,
-    ) -> Result<Response> {
+    ) -> Result<MonitorResponse> {
         if request == HoldRequest::Resume {
             if let Some(hold) = self.holds.get_mut(&hold_id) {
                 hold.is_released = true;
             }
             self.release(|hold| hold.is_released, hits);
-            return Ok(Response::Done);
+            return Ok(MonitorResponse::Done);
         }
         let hold = self.holds.get_mut(&hold_id).ok_or(PROCESS_ENDED)?;
         let tracee = hold.tracee;
         let thread = self.threads.get_mut(&tracee).ok_or(PROCESS_ENDED)?;
         let done = |result: io::Result<()>| {
-            result.map(|()| Response::Done).map_err(|_| PROCESS_ENDED.into())
+            result.map(|()| MonitorResponse::Done).map_err(|_| PROCESS_ENDED.into())
         };
         match (request, &mut hold.probe) {
             (HoldRequest::Begin, None) if thread.stop.is_some() => {
                 hold.probe = Some(DebugSession::begin(tracee).map_err(|_| PROCESS_ENDED)?);
-                Ok(Response::Bytes(tracee.maps().into()))
+                Ok(MonitorResponse::Bytes(tracee.maps().into()))
             }
             (HoldRequest::End { .. }, Some(probe)) if !probe.waiting_requests.is_empty() => {
                 probe.waiting_requests.push(request_id);
                 hold.abort_call();
-                Ok(Response::Later)
+                Ok(MonitorResponse::Later)
             }
             (HoldRequest::End { undo }, _) => done(hold.end_probe(undo)),
             (_, None) | (HoldRequest::Begin | HoldRequest::Resume, _) => {
@@ -231,7 +231,7 @@ impl Tracer {
             (HoldRequest::Registers, _) => {
                 let sets =
                     [GENERAL, FLOATING].map(|set| tracee.register_set(set).unwrap_or_default());
-                Ok(Response::Bytes(sets.concat()))
+                Ok(MonitorResponse::Bytes(sets.concat()))
             }
             (HoldRequest::SetRegisters(bytes), _) => {
                 let (general, floating) = bytes.split_at(GENERAL.size.min(bytes.len()));
@@ -239,11 +239,11 @@ impl Tracer {
             }
             (HoldRequest::Peek { address, length }, _) => {
                 let bytes = tracee.peek(address, MAX_CHUNK_SIZE.min(length as usize));
-                Ok(Response::Bytes(bytes.unwrap_or_default()))
+                Ok(MonitorResponse::Bytes(bytes.unwrap_or_default()))
             }
             (HoldRequest::Poke { address, bytes }, _) => {
                 tracee.poke(address, &bytes).context("write to the process's memory")?;
-                Ok(Response::Done)
+                Ok(MonitorResponse::Done)
             }
             (HoldRequest::Run, Some(probe)) => {
                 probe.waiting_requests.push(request_id);
@@ -251,7 +251,7 @@ impl Tracer {
                 thread.breakpoints.clear();
                 tracee.set_breakpoints(&[]);
                 tracee.resume(libc::PTRACE_CONT, 0);
-                Ok(Response::Later)
+                Ok(MonitorResponse::Later)
             }
         }
     }
@@ -358,7 +358,8 @@ impl Tracer {
         for watch in &self.watches {
             for site in &watch.plan.sites {
                 origins.insert((&watch.path, site.origin()));
-                watches_returns |= site.stages.iter().any(|stage| stage.point == Point::Return);
+                watches_returns |=
+                    site.stages.iter().any(|stage| stage.point == StagePoint::Return);
             }
         }
         let count = origins.len() + usize::from(watches_returns);

@@ -15,8 +15,8 @@ use store_agent::monitoring::{Hit, Watch, WatchValue};
 use super::hits::HitCollector;
 use super::programs::Programs;
 use super::ring::{self, PerfRecord, Ring, SampleSource};
-use super::tracepoint::{self, Sample, SampleLayout};
-use crate::{Context, Result, system};
+use super::tracepoint::{self, SampleLayout, UprobeSample};
+use crate::{OperationContext, Result, system};
 
 /// A call may never return, for example because its thread is killed. All pending calls are
 /// discarded when there are this many.
@@ -204,7 +204,7 @@ impl Uprobes {
         let id = data.first_chunk().copied().map_or(0, u16::from_le_bytes);
         let Some(probe) = self.probes.get(&id.into()) else { return };
         let watch = &probe.watch;
-        let sample = Sample { layout: &probe.layout, data };
+        let sample = UprobeSample { layout: &probe.layout, data };
         let stage = &watch.plan.sites[probe.site].stages[probe.stage];
         let call = || CallKey {
             watch: watch.id,

@@ -7,7 +7,7 @@ use rustix::process::Pid;
 use store_agent::container::IdMapping;
 
 use super::rootfs;
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The files whose owner must change, along with the directory's, to delegate a group. See
 /// cgroups(7).

@@ -18,7 +18,7 @@ use store_agent::container::{ContainerSpec, ID_COUNT, IdMapping};
 
 use super::cgroup::Cgroup;
 use super::{rootfs, unshare, veth};
-use crate::{Context, Result, system};
+use crate::{OperationContext, Result, system};
 
 /// Capabilities that have no effect in a user namespace. They are dropped because systemd units
 /// check for them to decide whether to skip themselves.

@@ -15,7 +15,7 @@ use rustix::mount::MountPropagationFlags;
 use store_agent::container::{ContainerSpec, FileMetadata, ID_COUNT, IdMapping};
 
 use crate::mounts::{create_directory, mount};
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// Replaces the supervisor's root with a tmpfs, and mounts the container's file systems in it.
 pub(super) fn mount_all(spec: &ContainerSpec) -> Result<()> {

@@ -10,7 +10,7 @@ use rustix::process::Pid;
 
 use super::rootfs;
 use crate::netlink::{Netlink, attribute, kind_attribute, name_attribute};
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The netlink attribute that describes the other end of a veth pair, from `linux/veth.h`.
 const VETH_INFO_PEER: u16 = 1;

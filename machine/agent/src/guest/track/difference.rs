@@ -145,7 +145,7 @@ fn changed_lines(before: &str, now: &str) -> String {
 mod tests {
     use std::collections::BTreeMap;
 
-    use super::super::tree::{Children, CopiedBytes, Metadata};
+    use super::super::tree::{CopiedBytes, DirectoryEntries, Metadata};
     use super::*;
 
     fn node(mode: u32, size: usize, contents: Contents) -> Arc<FileNode> {
@@ -164,7 +164,7 @@ mod tests {
     }
 
     fn directory<const N: usize>(entries: [(&str, Arc<FileNode>); N]) -> Arc<FileNode> {
-        let children = Children::from(entries.map(|(name, node)| (name.into(), node)));
+        let children = DirectoryEntries::from(entries.map(|(name, node)| (name.into(), node)));
         node(libc::S_IFDIR, 0, Contents::Directory(children.into()))
     }
 

@@ -13,7 +13,7 @@ use store_agent::tracking::{Change, ChangeKind, Subject};
 use super::fact::{Fact, digest, names_in, read_text, rows};
 use super::{IgnoreRules, firewall, kernel, network};
 use crate::dbus::with_systemd;
-use crate::{Context, Result, system};
+use crate::{OperationContext, Result, system};
 
 /// A process is named by this many characters of its command line.
 const MAX_PROCESS_NAME_LENGTH: usize = 200;

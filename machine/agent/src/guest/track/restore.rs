@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags};
 
-use super::tree::{Children, Contents, FileNode, attributes, side_by_side};
+use super::tree::{Contents, DirectoryEntries, FileNode, attributes, side_by_side};
 
 /// systemd or one of its generators reads the paths that have one of these components.
 const READ_BY_SYSTEMD: [&str; 3] = ["systemd", "init.d", "fstab"];
@@ -44,7 +44,7 @@ fn restore(
     }
     let Some(wanted) = wanted else { return Ok(()) };
     if let Some(wanted_children) = wanted.children(path) {
-        let empty = Children::new();
+        let empty = DirectoryEntries::new();
         let current_children = kept.and_then(|node| node.children(path)).unwrap_or(&empty);
         for (name, current, wanted) in side_by_side(current_children, wanted_children) {
             if !current.zip(wanted).is_some_and(|(current, wanted)| Arc::ptr_eq(current, wanted)) {

@@ -23,9 +23,10 @@ use rustix::time::ClockId;
 
 use super::facts::Facts;
 use super::tree::{
-    Children, Contents, CopiedBytes, FileNode, Metadata, attributes, hash, in_layer, is_untracked,
+    Contents, CopiedBytes, DirectoryEntries, FileNode, Metadata, attributes, hash, in_layer,
+    is_untracked,
 };
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The limit on the memory that copies of file contents use. A quarter of the machine's RAM is a
 /// second limit.
@@ -120,7 +121,7 @@ impl Scanner {
                 let trust_inotify = unchanged.is_some_and(|node| node.is_writable)
                     && !is_near_mount
                     && !is_near(&self.former_mount_points);
-                let empty = Children::new();
+                let empty = DirectoryEntries::new();
                 let old = before.and_then(|node| node.children(path));
                 match (unchanged, self.children(path, old.unwrap_or(&empty), trust_inotify)?) {
                     (Some(unchanged), Cow::Borrowed(_)) => return Ok(unchanged.clone()),
@@ -148,9 +149,9 @@ impl Scanner {
     fn children<'a>(
         &self,
         directory: &Path,
-        before: &'a Children,
+        before: &'a DirectoryEntries,
         trust_inotify: bool,
-    ) -> io::Result<Cow<'a, Children>> {
+    ) -> io::Result<Cow<'a, DirectoryEntries>> {
         // If the watch cannot be added, the scan misses only writes that preserve a file's times.
         let events = WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::MOVED_TO;
         let watch = inotify::add_watch(&self.inotify_fd, directory, events).ok();
@@ -206,7 +207,7 @@ impl Scanner {
 }
 
 /// Lists the tracked entries of a directory that are not in `known`.
-fn new_names(directory: &Path, known: &Children) -> io::Result<Vec<OsString>> {
+fn new_names(directory: &Path, known: &DirectoryEntries) -> io::Result<Vec<OsString>> {
     let names = fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| !known.contains_key(name) && !is_untracked(directory, name));

@@ -51,7 +51,7 @@ const FLAGS_ATTRIBUTE: &str = "flags";
 static COPIED_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// The entries of a directory, by name.
-pub(super) type Children = BTreeMap<OsString, Arc<FileNode>>;
+pub(super) type DirectoryEntries = BTreeMap<OsString, Arc<FileNode>>;
 
 /// A file, a directory or any other entry of the tree.
 pub(super) struct FileNode {
@@ -87,7 +87,7 @@ pub(super) struct Metadata {
 pub(super) enum Contents {
     /// A directory. If it exists only in the lower layer, its entries are read when they are first
     /// needed.
-    Directory(OnceLock<Children>),
+    Directory(OnceLock<DirectoryEntries>),
     /// A symbolic link with this target.
     Link(PathBuf),
     /// A regular file whose contents are in the lower layer.
@@ -122,7 +122,7 @@ impl FileNode {
     }
 
     /// Returns the entries if the node is a directory. `path` is the node's path in the machine.
-    pub(super) fn children(&self, path: &Path) -> Option<&Children> {
+    pub(super) fn children(&self, path: &Path) -> Option<&DirectoryEntries> {
         let Contents::Directory(children) = &self.contents else { return None };
         Some(children.get_or_init(|| {
             let entries = fs::read_dir(in_layer("lower", path)).into_iter().flatten().flatten();
@@ -211,8 +211,8 @@ impl Drop for CopiedBytes {
 
 /// Lists every name in either directory, with the node that each directory has for that name.
 pub(super) fn side_by_side<'a>(
-    left: &'a Children,
-    right: &'a Children,
+    left: &'a DirectoryEntries,
+    right: &'a DirectoryEntries,
 ) -> impl Iterator<Item = (&'a OsString, Option<&'a Arc<FileNode>>, Option<&'a Arc<FileNode>>)> {
     let only_right = right.iter().filter(|(name, _)| !left.contains_key(*name));
     let in_left = left.iter().map(|(name, node)| (name, Some(node), right.get(name)));
