@@ -95,12 +95,12 @@ impl Backends {
 /// Unpacks a container's root file system into a directory whose files belong to the user `owner`.
 /// The result also lists the owners, modes and capabilities that the unpacked files lack.
 fn unpack_rootfs(store: &Store, rootfs: &StorePath, owner: Option<u32>) -> Result<UnpackedRootfs> {
-    let fixes = lost_attributes(store, rootfs)?.into_iter().map(|(path, attributes)| {
+    let metadata = lost_attributes(store, rootfs)?.into_iter().map(|(path, attributes)| {
         let FileAttributes { mode, uid, gid, capability, .. } = attributes;
         FileMetadata { path, uid, gid, mode: mode.into(), capability: capability.map(Into::into) }
     });
     Ok(UnpackedRootfs {
-        metadata: fixes.collect(),
+        metadata: metadata.collect(),
         directory: materialise_with_owner(store, rootfs, owner)?,
     })
 }

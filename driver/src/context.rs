@@ -83,11 +83,11 @@ impl TestContext<'_> {
     /// With a `key`, later runs can find the snapshot, and it is uploaded with the test's result.
     pub(crate) fn add_snapshot(
         &self,
-        draft: SnapshotWriter<'_>,
+        writer: SnapshotWriter<'_>,
         kind: &str,
         key: Option<&CacheKey>,
     ) -> Result<Snapshot> {
-        let snapshot = draft.finish(kind, key)?;
+        let snapshot = writer.finish(kind, key)?;
         if key.is_some() {
             self.job.add_related_object(&snapshot.path);
         }

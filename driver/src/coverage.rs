@@ -22,7 +22,7 @@ use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_saved_entry_aside};
 pub(crate) struct TestInstrumentation {
     /// For each machine, the programs whose counters the agent reads from the memory of their
     /// processes.
-    pub probes: Vec<Vec<ProgramWithCounters>>,
+    pub programs_by_machine: Vec<Vec<ProgramWithCounters>>,
     /// The programs of the option `coverage.objects`, which were instrumented outside the store.
     external_programs: Vec<ExternalProgram>,
 }
@@ -38,25 +38,25 @@ pub(crate) struct CoveredTest<'a> {
 impl TestInstrumentation {
     /// Returns `None` if no program on any of the machines is instrumented.
     pub(crate) fn find(job: &BuildJob<'_>, manifests: &[Manifest]) -> Result<Option<Self>> {
-        let mut probes = Vec::new();
+        let mut programs_by_machine = Vec::new();
         let mut external_programs: Vec<ExternalProgram> = Vec::new();
         for manifest in manifests {
-            let mut machine_probes = Vec::new();
+            let mut machine_programs = Vec::new();
             for entry in &manifest.coverage {
                 let program = locate_external_program(job, entry)?;
-                machine_probes.extend(program.probes()?.into_iter().map(probe_for_agent));
+                machine_programs.extend(program.probes()?.into_iter().map(program_for_agent));
                 if !external_programs.iter().any(|known| known.paths == program.paths) {
                     external_programs.push(program);
                 }
             }
-            probes.push(machine_probes);
+            programs_by_machine.push(machine_programs);
         }
         let has_instrumented_package =
             |manifest: &Manifest| Instrumentation::of(job.store, &manifest.objects).is_any();
         if external_programs.is_empty() && !manifests.iter().any(has_instrumented_package) {
             return Ok(None);
         }
-        Ok(Some(Self { probes, external_programs }))
+        Ok(Some(Self { programs_by_machine, external_programs }))
     }
 
     /// Turns the counters in the test's output `out` into a coverage report, and removes them.
@@ -161,7 +161,7 @@ fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
     Ok((name, tree.path_under(&job.store.real_path(&object), index)))
 }
 
-fn probe_for_agent(probe: store_coverage::CounterProbe) -> ProgramWithCounters {
+fn program_for_agent(probe: store_coverage::CounterProbe) -> ProgramWithCounters {
     let store_coverage::CounterProbe { name, size, start, header, ranges } = probe;
     ProgramWithCounters { name, size, start, header, ranges }
 }

@@ -117,10 +117,10 @@ impl RunningMachines<'_> {
     /// Takes a snapshot of the machines, which keep running. None of them may be a container.
     pub fn save(&self) -> Result<PoolSnapshot> {
         let network = &self.0;
-        let draft = SnapshotWriter::new(network.context.job.store)?;
+        let writer = SnapshotWriter::new(network.context.job.store)?;
         network.clear_logs()?;
-        snapshot::save(network, &draft)?;
-        let saved = network.context.add_snapshot(draft, "step", None)?;
+        snapshot::save(network, &writer)?;
+        let saved = network.context.add_snapshot(writer, "step", None)?;
         snapshot::use_as_base(network, &saved);
         Ok(PoolSnapshot(saved))
     }

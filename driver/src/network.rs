@@ -68,15 +68,15 @@ impl<'a> TestNetwork<'a> {
             move || changes.notify()
         });
         let mut nodes = Vec::new();
-        for (station, manifest) in context.manifests.iter().enumerate() {
+        for (machine_id, manifest) in context.manifests.iter().enumerate() {
             for interface in &manifest.setup.interfaces {
                 for address in interface.ip_addresses() {
-                    switch.assign(address, station);
+                    switch.assign(address, machine_id);
                 }
             }
             let machine_log =
                 MachineLog::new(log, &manifest.name, &manifest.jobs, clock.clone(), &changes)?;
-            nodes.push(Arc::new(NetworkNode::new(station, manifest.clone(), machine_log)));
+            nodes.push(Arc::new(NetworkNode::new(machine_id, manifest.clone(), machine_log)));
         }
         let timeline = Arc::new(Timeline::new(log));
         Ok(Self {
@@ -141,7 +141,7 @@ impl<'a> TestNetwork<'a> {
             from: image,
             disk: node.state().boot_disk,
             switch: &self.switch,
-            machine_id: node.station,
+            machine_id: node.machine_id,
             observer: node.log.clone(),
         };
         Ok(Arc::from(self.context.backends.for_machine(&node.manifest).launch(launch)?))

@@ -17,7 +17,7 @@ use crate::watches::WatchEnd;
 /// A machine's place in a network, with its description, its logs and its power state.
 pub(crate) struct NetworkNode {
     /// The node's index in its network, by which the switch knows it too.
-    pub station: MachineId,
+    pub machine_id: MachineId,
     pub manifest: Arc<Manifest>,
     pub log: Arc<MachineLog>,
     /// Is held while the machine is started, shut down or saved.
@@ -57,9 +57,9 @@ pub(crate) struct NetworkNodeState {
 }
 
 impl NetworkNode {
-    pub(crate) fn new(station: MachineId, manifest: Arc<Manifest>, log: MachineLog) -> Self {
+    pub(crate) fn new(machine_id: MachineId, manifest: Arc<Manifest>, log: MachineLog) -> Self {
         Self {
-            station,
+            machine_id,
             manifest,
             log: Arc::new(log),
             power_lock: Mutex::default(),
@@ -121,11 +121,11 @@ impl NetworkNode {
             None if self.log.has_hung_in_panic() => StopReason::Reset,
             None => return Ok(()),
         };
-        if self.log.counters.lock().expects_harvest {
+        if self.log.counters.lock().expects_dump {
             // The machine's final coverage counters may still be on their way.
             machine.agent().drain();
             let mut counters = self.log.counters.lock();
-            if counters.expects_harvest {
+            if counters.expects_dump {
                 counters.record_loss("it has gone off without shutting down");
             }
         }

@@ -27,7 +27,7 @@ pub(crate) struct PortForwards(Mutex<Vec<ForwardedPort>>);
 struct ForwardedPort {
     listener: TcpListener,
     /// The index of the machine in its network.
-    station: MachineId,
+    machine_id: MachineId,
     /// The ports as they were requested. The listener may have another port.
     requested: PortForward,
 }
@@ -54,7 +54,7 @@ impl PortForwards {
         log.show(&format!("{name}: {address} leads to its port {}", forward.guest));
         self.0.lock().push(ForwardedPort {
             listener: listener.try_clone().context("copy a socket")?,
-            station: node.station,
+            machine_id: node.machine_id,
             requested: forward.clone(),
         });
 
@@ -73,7 +73,7 @@ impl PortForwards {
 
     /// Returns each forwarding as it was requested, with the index of its machine.
     pub(crate) fn list(&self) -> Vec<(MachineId, PortForward)> {
-        self.0.lock().iter().map(|port| (port.station, port.requested.clone())).collect()
+        self.0.lock().iter().map(|port| (port.machine_id, port.requested.clone())).collect()
     }
 }
 

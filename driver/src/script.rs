@@ -157,7 +157,7 @@ impl ScriptProcess {
     /// Adds the replay records of the first `step_count` steps to a snapshot.
     pub(crate) fn save_replay_records(
         &self,
-        draft: &SnapshotWriter<'_>,
+        writer: &SnapshotWriter<'_>,
         step_count: usize,
     ) -> Result<()> {
         for depth in 0..step_count {
@@ -165,7 +165,7 @@ impl ScriptProcess {
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let path = self.replay_record_path(depth);
             let file = rustix::fs::open(&path, flags, 0.into()).path_context("read", &path)?;
-            draft.add_file(&format!("journal-{depth}"), File::from(file))?;
+            writer.add_file(&format!("journal-{depth}"), File::from(file))?;
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ mod tests {
     use crate::test_support::tree_of;
 
     #[test]
-    fn runs_part_at_different_steps_and_attempts() {
+    fn runs_diverge_at_different_steps_and_attempts() {
         let tree = tree_of("", &["a b", "a c", "a b d", "a"]);
         let run = |case, attempt| CaseRun { case, attempt };
         let runs = [run(1, 1), run(1, 0), run(2, 0), run(3, 0), run(4, 0)];

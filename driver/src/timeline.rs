@@ -14,7 +14,7 @@ use crate::report::{CallRecord, SUBTEST_CALL, SubtestResult, TestOutcome, WatchE
 
 /// After this many entries, only failed calls are recorded, up to twice this number.
 const MAX_ENTRIES: usize = 100_000;
-const MAX_MARKS: usize = 5000;
+const MAX_WATCH_EVENTS: usize = 5000;
 /// A longer subject of a call, such as a command, is cut off.
 const MAX_SUBJECT_CHARACTERS: usize = 4096;
 
@@ -96,8 +96,8 @@ impl<'a> Timeline<'a> {
     }
 
     pub(crate) fn add_watch_events(&self, events: impl Iterator<Item = WatchEventRecord>) {
-        let marks = &mut self.state.lock().record.watch_events;
-        marks.extend(events.take(MAX_MARKS - marks.len()));
+        let recorded = &mut self.state.lock().record.watch_events;
+        recorded.extend(events.take(MAX_WATCH_EVENTS - recorded.len()));
     }
 
     /// Returns the time since the timeline began.

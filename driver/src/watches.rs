@@ -25,7 +25,7 @@ const MAX_EVENT_BYTES: usize = 128 << 20;
 const MAX_HOLDS: usize = 4096;
 /// The most programs that are listed for one watch.
 const MAX_PROGRAMS: usize = 256;
-/// The offset of the guest's clock is estimated from this many of the latest bulletins.
+/// The offset of the guest's clock is estimated from this many of the latest updates.
 const CLOCK_SAMPLES: usize = 32;
 
 /// The watches of one machine, shared between the script's calls and the thread that hears the
@@ -46,8 +46,8 @@ pub(crate) struct WatchTable {
     pub holds: BTreeMap<WatchEventId, u32>,
     /// The time of the latest event. Every further event gets a later time.
     latest_time: u64,
-    /// For each recent bulletin, how many nanoseconds the network's clock was ahead of the guest's
-    /// clock when the bulletin arrived.
+    /// For each recent update, how many nanoseconds the network's clock was ahead of the guest's
+    /// clock when the update arrived.
     #[serde(skip)]
     clock_offsets: VecDeque<i128>,
 }
@@ -112,16 +112,16 @@ impl MachineWatches {
         self.table.lock()
     }
 
-    /// Records a bulletin, which is a batch of hits that the agent has sent.
-    pub(crate) fn receive(&self, bulletin: WatchUpdate) {
-        let offset = self.clock.now().as_nanos().cast_signed() - i128::from(bulletin.now);
+    /// Records a update, which is a batch of hits that the agent has sent.
+    pub(crate) fn receive(&self, update: WatchUpdate) {
+        let offset = self.clock.now().as_nanos().cast_signed() - i128::from(update.now);
         let mut table = self.table();
         table.clock_offsets.truncate(CLOCK_SAMPLES - 1);
         table.clock_offsets.push_front(offset);
-        // The bulletin that was delayed least gives the best estimate.
+        // The update that was delayed least gives the best estimate.
         let offset = table.clock_offsets.iter().copied().min().unwrap_or(offset);
-        for (id, news) in bulletin.events {
-            table.record(id, news, offset);
+        for (id, event) in update.events {
+            table.record(id, event, offset);
         }
         drop(table);
         self.changes.notify();
@@ -172,13 +172,13 @@ impl WatchTable {
         self.holds.keys().take(3).map(describe).collect()
     }
 
-    /// Records one item of a bulletin. Items for unknown or ended watches are ignored.
-    fn record(&mut self, id: u32, news: WatchEvent, clock_offset: i128) {
+    /// Records one item of a update. Items for unknown or ended watches are ignored.
+    fn record(&mut self, id: u32, event: WatchEvent, clock_offset: i128) {
         let Some(watch) = self.watches.get_mut(id as usize).filter(|watch| watch.end.is_none())
         else {
             return;
         };
-        match news {
+        match event {
             WatchEvent::Program(path) => {
                 if watch.programs.len() < MAX_PROGRAMS && !path.is_empty() {
                     watch.programs.insert(path);

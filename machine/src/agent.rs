@@ -268,7 +268,7 @@ impl AgentClientState {
             Event::Journal(entry) => return observer.journal(&entry),
             Event::CoverageChunk(bytes) => return observer.coverage_chunk(&bytes),
             Event::Finding(text) => return observer.finding(&text),
-            Event::WatchUpdate(bulletin) => return observer.watch_update(bulletin),
+            Event::WatchUpdate(update) => return observer.watch_update(update),
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };

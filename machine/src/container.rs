@@ -75,13 +75,12 @@ impl Backend for Containers {
     fn warm_up(&self, _manifest: &Manifest) {}
 
     fn prepare(&self, manifest: &Manifest, _from: Option<&MachineImage>) -> Result<Disks> {
-        let UnpackedRootfs { directory: rootfs, metadata: fixes } =
-            &self.unpacked[&manifest.rootfs];
+        let UnpackedRootfs { directory: rootfs, metadata } = &self.unpacked[&manifest.rootfs];
         let supervisor = SupervisorClient::start(&self.program, &self.users)?;
         let cgroup = if manifest.systemd { Some(host::cgroup()?.into()) } else { None };
         supervisor.request(&SupervisorRequest::Mount(ContainerSpec {
             root: rootfs.into(),
-            file_metadata: fixes.clone(),
+            file_metadata: metadata.clone(),
             objects: manifest
                 .objects
                 .iter()
@@ -99,7 +98,7 @@ impl Backend for Containers {
     }
 
     fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
-        let LaunchOptions { manifest, disks, switch, machine_id: station, observer, .. } = launch;
+        let LaunchOptions { manifest, disks, switch, machine_id, observer, .. } = launch;
         let supervisor = disks.supervisor.clone().ok_or_else(|| {
             Error::failure("the machine's disks belong to a guest, not to a container")
         })?;
@@ -110,7 +109,7 @@ impl Backend for Containers {
         {
             container
                 .bridges
-                .push(bridge::FrameBridge::join(socket, switch.plug(station, number, *vlan)?)?);
+                .push(bridge::FrameBridge::join(socket, switch.plug(machine_id, number, *vlan)?)?);
         }
         Ok(Box::new(container))
     }

@@ -31,14 +31,14 @@ impl Disks {
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,
-        draft: &SnapshotWriter<'_>,
+        writer: &SnapshotWriter<'_>,
         name: &str,
         base: Option<&MachineImage>,
     ) -> Result<()> {
         if let Some(machine) = machine {
-            draft.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
+            writer.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
         }
-        draft.add_image(name, &self.volumes(machine)?, base)
+        writer.add_image(name, &self.volumes(machine)?, base)
     }
 
     /// Returns how many bytes [`Self::save`] would have to read.

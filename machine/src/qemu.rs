@@ -155,8 +155,7 @@ impl Backend for Qemu {
     }
 
     fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
-        let LaunchOptions { manifest, disks, from, disk, switch, machine_id: station, observer } =
-            launch;
+        let LaunchOptions { manifest, disks, from, disk, switch, machine_id, observer } = launch;
         let Manifest { hardware, boot_image, setup, .. } = manifest;
         let directory = &disks.directory;
         let boot_image =
@@ -193,7 +192,7 @@ impl Backend for Qemu {
             // In a normal boot, the agent sets the MAC address.
             let mac = if boots_from_disk { interface.mac } else { None };
             sandbox.args(arguments::network_interface(descriptor, mac));
-            sandbox.descriptor(descriptor, switch.plug(station, number, *vlan)?);
+            sandbox.descriptor(descriptor, switch.plug(machine_id, number, *vlan)?);
         }
         let view = self.exporter.guest_view(&manifest.rootfs, manifest.objects.clone())?;
         let storage = GuestStorage {

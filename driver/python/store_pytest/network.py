@@ -55,8 +55,8 @@ class Network(Driver):
         connection = self._connection
         connection.open("finish", failure=None if failure is None else {"message": failure})
         connection.wait_until_closed()
-        if (folder := connection.ending.get("folder")) and Path(folder).exists():
-            self.report = Path(shutil.move(folder, self.out_dir / "store-report")) / "index.html"
+        if (directory := connection.ending.get("folder")) and Path(directory).exists():
+            self.report = Path(shutil.move(directory, self.out_dir / "store-report")) / "index.html"
         if not connection.ending:
             return "`store forks` has ended"
         ending: str | None = connection.ending["failure"]

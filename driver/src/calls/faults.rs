@@ -60,13 +60,13 @@ pub(super) fn loss(context: &CallContext<'_>, groups: &[Vec<String>], share: f64
 /// Waits until the switch has delivered a packet that matches `query`, and describes that packet.
 pub(super) fn wait_for_packet(context: &CallContext<'_>, query: &PacketQuery) -> CallResult {
     let network = context.network;
-    let station_of = |name: &Option<String>| -> CallResult<Option<MachineId>> {
+    let machine_id_of = |name: &Option<String>| -> CallResult<Option<MachineId>> {
         let Some(name) = name else { return Ok(None) };
-        Ok(Some(context.node(name)?.station))
+        Ok(Some(context.node(name)?.machine_id))
     };
     let filter = PacketFilter {
-        from: station_of(&query.source)?,
-        to: station_of(&query.to)?,
+        from: machine_id_of(&query.source)?,
+        to: machine_id_of(&query.to)?,
         port: query.port,
         protocols: query.protocol.as_deref().map(protocol_numbers).transpose()?,
     };
@@ -107,9 +107,9 @@ fn add_fault(
     let mut members: Vec<(MachineId, usize)> = Vec::new();
     for (group, names) in groups.iter().enumerate() {
         for name in names {
-            let station = context.node(name)?.station;
-            match members.iter().find(|(member, _)| *member == station) {
-                None => members.push((station, group)),
+            let machine_id = context.node(name)?.machine_id;
+            match members.iter().find(|(member, _)| *member == machine_id) {
+                None => members.push((machine_id, group)),
                 Some(&(_, earlier_group)) if earlier_group == group => {}
                 Some(_) => {
                     let method = context.method;

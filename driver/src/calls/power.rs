@@ -94,7 +94,7 @@ pub(super) fn pause(call: &MachineCall<'_>) -> CallResult {
     measurements::fetch_counters(call.network, call.node)?;
     call.node.log.watches.table().reset_clock_offset();
     // Frames for a paused machine wait in the switch, where a snapshot can save them.
-    call.network.switch.hold(&[call.node.station]);
+    call.network.switch.hold(&[call.node.machine_id]);
     call.use_device(|machine| machine.set_paused(true))?;
     call.node.state().is_paused = true;
     Ok(Value::Null)
@@ -104,7 +104,7 @@ pub(super) fn resume(call: &MachineCall<'_>) -> CallResult {
     call.node.log.watches.table().reset_clock_offset();
     call.use_device(|machine| machine.set_paused(false))?;
     call.node.state().is_paused = false;
-    call.network.switch.release(&[call.node.station]);
+    call.network.switch.release(&[call.node.machine_id]);
     Ok(Value::Null)
 }
 

@@ -140,10 +140,10 @@ fn check_watch_exists(call: &MachineCall<'_>, id: u32) -> CallResult<()> {
 
 /// Sends a request to the monitor. If the machine is off, its watches have ended, so nothing is
 /// sent.
-fn send_to_monitor(call: &MachineCall<'_>, order: MonitorRequest) -> CallResult<()> {
+fn send_to_monitor(call: &MachineCall<'_>, monitor_request: MonitorRequest) -> CallResult<()> {
     call.network.watchdog.check()?;
     if call.node.is_on() {
-        call.perform(AgentCommand::Monitor(order))?;
+        call.perform(AgentCommand::Monitor(monitor_request))?;
     }
     Ok(())
 }

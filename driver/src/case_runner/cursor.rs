@@ -209,8 +209,9 @@ impl<'a> BranchCursor<'a> {
         }
 
         if let Some(obstacle) = fork_obstacle {
-            let would_fork =
-                has_next_step && self.do_runs_part() && self.context.backends.supports_snapshots();
+            let would_fork = has_next_step
+                && self.do_runs_diverge()
+                && self.context.backends.supports_snapshots();
             if would_fork && self.runner.mark_unreplayable(self.step) {
                 let step_name = self.tree.describe_step(self.step);
                 network.log.show(&format!(
@@ -282,7 +283,7 @@ impl<'a> BranchCursor<'a> {
     }
 
     /// Whether the branch's runs go on in more than one way after this step.
-    fn do_runs_part(&self) -> bool {
+    fn do_runs_diverge(&self) -> bool {
         continuations(self.tree, &self.task.runs, self.step).len() > 1
     }
 
@@ -292,7 +293,7 @@ impl<'a> BranchCursor<'a> {
         if !self.runner.can_fork_after(self.step) {
             return false;
         }
-        if self.do_runs_part() || (has_next_step && self.context.settings.debug) {
+        if self.do_runs_diverge() || (has_next_step && self.context.settings.debug) {
             return true;
         }
         // Cases that are cached or not selected in this run may part here too.
@@ -309,12 +310,12 @@ impl<'a> BranchCursor<'a> {
 
     /// Takes a snapshot, which becomes the branch's latest fork point.
     fn save_fork_point(&mut self) -> Result<()> {
-        let draft = SnapshotWriter::new(self.context.job.store)?;
-        self.script.save_replay_records(&draft, self.step_count())?;
-        draft.add(SETUP_FILES_ENTRY, &self.setup_files)?;
-        snapshot::save(self.network, &draft)?;
+        let writer = SnapshotWriter::new(self.context.job.store)?;
+        self.script.save_replay_records(&writer, self.step_count())?;
+        writer.add(SETUP_FILES_ENTRY, &self.setup_files)?;
+        snapshot::save(self.network, &writer)?;
         let key = self.is_snapshot_cacheable().then_some(&self.tree.steps[self.step].keys.snapshot);
-        let snapshot = self.context.add_snapshot(draft, "step", key)?;
+        let snapshot = self.context.add_snapshot(writer, "step", key)?;
         snapshot::use_as_base(self.network, &snapshot);
         let previous = self.task.fork_point.take();
         self.task.fork_point =
@@ -332,8 +333,8 @@ impl<'a> BranchCursor<'a> {
         self.script.flush_output();
         network.clear_logs()?;
         network.timeline.clear();
-        let draft = SnapshotWriter::new(context.job.store)?;
-        if let Err(error) = snapshot::save(network, &draft) {
+        let writer = SnapshotWriter::new(context.job.store)?;
+        if let Err(error) = snapshot::save(network, &writer) {
             let reason = error.message;
             network
                 .log
@@ -342,7 +343,7 @@ impl<'a> BranchCursor<'a> {
         }
         let key = context.prepared_network_key();
         let snapshot =
-            context.add_snapshot(draft, "step", context.is_cacheable().then_some(&key))?;
+            context.add_snapshot(writer, "step", context.is_cacheable().then_some(&key))?;
         // With `--repeat`, the first snapshot is kept.
         let _ = context.prepared_network.set(snapshot);
         Ok(())

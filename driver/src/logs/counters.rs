@@ -1,7 +1,7 @@
 //! Receives the coverage counters that a machine's agent sends, and holds them until a step ends.
 //!
-//! The agent sends a *harvest*, which is all counters since the last one, when it is asked to and
-//! before the machine shuts down. A harvest arrives in pieces, and an empty piece ends it.
+//! The agent sends a *dump*, which is all counters since the last one, when it is asked to and
+//! before the machine shuts down. A dump arrives in pieces, and an empty piece ends it.
 
 use store_agent::{CounterData, CoverageDump};
 use store_coverage::{CounterFile, CounterSample};
@@ -9,47 +9,47 @@ use store_coverage::{CounterFile, CounterSample};
 /// The most that one machine may send during one step.
 const MAX_BYTES_PER_STEP: usize = 512 << 20;
 /// Bounds the list of lost counters, which a machine could otherwise grow by sending invalid
-/// harvests.
+/// dumps.
 const MAX_LOSSES: usize = 100;
 
 /// The counters of one machine during the current step.
 #[derive(Default)]
 pub(crate) struct CounterBuffer {
     /// The counters so far, and a sentence for each reason why some are missing.
-    share: CounterSample,
-    /// The pieces of the harvest that is arriving.
-    partial_harvest: Vec<u8>,
+    sample: CounterSample,
+    /// The pieces of the dump that is arriving.
+    partial_dump: Vec<u8>,
     bytes_received: usize,
-    /// Whether the machine runs instrumented programs, and has not sent its final harvest yet.
-    pub expects_harvest: bool,
+    /// Whether the machine runs instrumented programs, and has not sent its final dump yet.
+    pub expects_dump: bool,
 }
 
 impl CounterBuffer {
-    /// Takes the next piece of a harvest.
+    /// Takes the next piece of a dump.
     pub(super) fn receive(&mut self, piece: &[u8]) {
         self.bytes_received = self.bytes_received.saturating_add(piece.len());
         if piece.is_empty() {
-            self.complete_harvest();
+            self.complete_dump();
         } else if self.bytes_received <= MAX_BYTES_PER_STEP {
-            self.partial_harvest.extend_from_slice(piece);
+            self.partial_dump.extend_from_slice(piece);
         }
     }
 
-    fn complete_harvest(&mut self) {
-        let bytes = std::mem::take(&mut self.partial_harvest);
+    fn complete_dump(&mut self) {
+        let bytes = std::mem::take(&mut self.partial_dump);
         let Ok(CoverageDump { files, losses, is_final }) = postcard::from_bytes(&bytes) else {
-            self.share.losses.truncate(MAX_LOSSES);
-            self.share
+            self.sample.losses.truncate(MAX_LOSSES);
+            self.sample
                 .losses
                 .push("counters are left out: they are damaged, or over 512 MiB".into());
             return;
         };
         for CounterData { name, bytes, earlier } in files {
-            self.share.files.push(CounterFile { name, bytes, earlier });
+            self.sample.files.push(CounterFile { name, bytes, earlier });
         }
-        self.share.losses.extend(losses);
+        self.sample.losses.extend(losses);
         if is_final {
-            self.expects_harvest = false;
+            self.expects_dump = false;
         }
     }
 
@@ -57,19 +57,19 @@ impl CounterBuffer {
     /// sentence.
     pub(crate) fn record_loss(&mut self, reason: &str) {
         let loss = format!("{reason}, so what it has run since the start of that step is missing");
-        self.share.losses.push(loss);
+        self.sample.losses.push(loss);
     }
 
-    /// Stops waiting for harvests, because the machine is off.
+    /// Stops waiting for dumps, because the machine is off.
     pub(crate) fn stop_expecting(&mut self) {
-        self.expects_harvest = false;
-        self.partial_harvest = Vec::new();
+        self.expects_dump = false;
+        self.partial_dump = Vec::new();
     }
 
     /// Returns the counters of the step that has ended, and starts afresh for the next step.
-    pub(crate) fn take_share(&mut self) -> CounterSample {
+    pub(crate) fn take_sample(&mut self) -> CounterSample {
         self.bytes_received = 0;
-        std::mem::take(&mut self.share)
+        std::mem::take(&mut self.sample)
     }
 }
 
@@ -78,20 +78,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_harvest_is_joined_from_its_pieces_and_a_damaged_one_is_a_loss() {
+    fn a_dump_is_joined_from_its_pieces_and_a_damaged_one_is_a_loss() {
         let file = CounterData { name: "unit".into(), bytes: vec![1, 2], earlier: Vec::new() };
-        let harvest = CoverageDump { files: vec![file], losses: Vec::new(), is_final: true };
-        let bytes = postcard::to_stdvec(&harvest).unwrap();
-        let mut buffer = CounterBuffer { expects_harvest: true, ..CounterBuffer::default() };
+        let dump = CoverageDump { files: vec![file], losses: Vec::new(), is_final: true };
+        let bytes = postcard::to_stdvec(&dump).unwrap();
+        let mut buffer = CounterBuffer { expects_dump: true, ..CounterBuffer::default() };
         for piece in [&bytes[..3], &[]] {
             buffer.receive(piece);
         }
-        assert!(buffer.expects_harvest);
+        assert!(buffer.expects_dump);
         for piece in [&bytes[..3], &bytes[3..], &[]] {
             buffer.receive(piece);
         }
-        assert!(!buffer.expects_harvest);
-        let share = buffer.take_share();
-        assert_eq!((share.files.len(), share.losses.len()), (1, 1));
+        assert!(!buffer.expects_dump);
+        let sample = buffer.take_sample();
+        assert_eq!((sample.files.len(), sample.losses.len()), (1, 1));
     }
 }

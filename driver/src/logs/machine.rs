@@ -84,7 +84,7 @@ pub(crate) struct SavedMachineLog {
     jobs: BTreeMap<String, SavedJobLog>,
     recent_journal: RecentJournal,
     transcript: Transcript,
-    expects_harvest: bool,
+    expects_dump: bool,
     watches: WatchTable,
 }
 
@@ -284,15 +284,15 @@ impl MachineLog {
         let console_tail = self.console.lock().tail.clone();
         let transcript = self.transcript.lock().clone();
         let recent_journal = self.recent_journal.lock().clone();
-        let expects_harvest = self.counters.lock().expects_harvest;
+        let expects_dump = self.counters.lock().expects_dump;
         let watches = self.watches.table().clone();
-        SavedMachineLog { console_tail, jobs, recent_journal, transcript, expects_harvest, watches }
+        SavedMachineLog { console_tail, jobs, recent_journal, transcript, expects_dump, watches }
     }
 
     /// Takes over the state from a step snapshot. The machine must not have been started.
     pub(crate) fn restore(&self, saved: SavedMachineLog) {
         *self.watches.table() = saved.watches;
-        self.counters.lock().expects_harvest = saved.expects_harvest;
+        self.counters.lock().expects_dump = saved.expects_dump;
         for (name, saved_job) in saved.jobs {
             if let Some(job) = self.jobs.get(&name) {
                 let mut job = job.lock();
@@ -405,8 +405,8 @@ impl Observer for MachineLog {
         self.sanitizer_finding.lock().get_or_insert(finding);
     }
 
-    fn watch_update(&self, bulletin: WatchUpdate) {
-        self.watches.receive(bulletin);
+    fn watch_update(&self, update: WatchUpdate) {
+        self.watches.receive(update);
     }
 
     fn qmp_event_queued(&self) {

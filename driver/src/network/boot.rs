@@ -47,7 +47,7 @@ pub(super) fn boot(network: &TestNetwork<'_>, node: &Arc<NetworkNode>) -> Result
         // Only a first boot can be split, because the early layer's snapshot has empty disks.
         boot.boot_guest(node.manifest.early_boot.as_ref().filter(|_| has_empty_disks))
     };
-    network.switch.end_isolation(node.station);
+    network.switch.end_isolation(node.machine_id);
     node.log.end_boot();
     result
 }
@@ -97,7 +97,7 @@ impl MachineBoot<'_> {
         }
         // A snapshot must not depend on other machines, so the switch isolates the guest while it
         // boots.
-        network.switch.isolate_during_boot(node.station);
+        network.switch.isolate_during_boot(node.machine_id);
         let restored_layer = snapshots.restore_latest()?;
         if restored_layer.is_none() {
             self.power_on()?;
@@ -131,7 +131,7 @@ impl MachineBoot<'_> {
                 snapshots.save(BootLayer::Ready);
             }
         }
-        network.switch.end_isolation(node.station);
+        network.switch.end_isolation(node.machine_id);
         self.finish(stages)?;
         Ok(restored_layer
             .map_or("cold".into(), |layer| format!("from the {} snapshot", layer.name())))
@@ -191,9 +191,9 @@ impl MachineBoot<'_> {
         node.state().has_booted_before = true;
         if let Some(instrumentation) = &self.network.context.instrumentation {
             self.run(AgentCommand::StartInstrumentation(
-                instrumentation.probes[node.station].clone(),
+                instrumentation.programs_by_machine[node.machine_id].clone(),
             ))?;
-            node.log.counters.lock().expects_harvest = true;
+            node.log.counters.lock().expects_dump = true;
         }
         if !stages.jobs.is_empty() {
             self.run(AgentCommand::StartJobs(stages.jobs))?;

@@ -23,8 +23,8 @@ const COUNTERS_TIMEOUT: Duration = Duration::from_secs(120);
 /// Has a machine send its coverage counters to its log, if it runs instrumented programs.
 pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> Result<()> {
     let Some(machine) = node.machine() else { return Ok(()) };
-    let expects_harvest = node.log.counters.lock().expects_harvest;
-    if !expects_harvest || node.is_paused() {
+    let expects_dump = node.log.counters.lock().expects_dump;
+    if !expects_dump || node.is_paused() {
         return Ok(());
     }
     let succeeds = |command, timeout| {
@@ -66,12 +66,12 @@ pub(crate) fn remove_watches(
 fn send_to_monitor(
     network: &TestNetwork<'_>,
     node: &NetworkNode,
-    order: MonitorRequest,
+    monitor_request: MonitorRequest,
 ) -> Result<()> {
     if let Some(machine) = node.machine()
         && !node.is_paused()
     {
-        let request = machine.agent().call(AgentCommand::Monitor(order));
+        let request = machine.agent().call(AgentCommand::Monitor(monitor_request));
         wait_for_success(network.context, &*machine, &request, ANSWER_TIMEOUT)?;
     }
     Ok(())

@@ -55,7 +55,7 @@ pub(crate) fn shut_down(
         let was_paused = std::mem::take(&mut node.state().is_paused);
         if was_paused {
             machine.set_paused(false)?;
-            network.switch.release(&[node.station]);
+            network.switch.release(&[node.machine_id]);
         }
         // A process that a watch holds could not exit.
         measurements::remove_watches(network, node, WatchEnd::MachineOff)?;

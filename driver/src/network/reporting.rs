@@ -66,8 +66,8 @@ fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
     let directory = network.log.directory.join(COVERAGE_SAMPLES_DIRECTORY);
     let step_id = coverage::step_id(network.context.job, &network.context.tree, step);
     for node in &network.nodes {
-        let share = node.log.counters.lock().take_share();
-        share.write(&directory, &step_id, node.name())?;
+        let sample = node.log.counters.lock().take_sample();
+        sample.write(&directory, &step_id, node.name())?;
     }
     Ok(())
 }

@@ -62,13 +62,13 @@ struct SavedNode {
 
 /// Writes the network into a snapshot. No call of the script may be in progress. The machines run
 /// on afterwards, even if this fails.
-pub(crate) fn save(network: &TestNetwork<'_>, draft: &SnapshotWriter<'_>) -> Result<()> {
+pub(crate) fn save(network: &TestNetwork<'_>, writer: &SnapshotWriter<'_>) -> Result<()> {
     let _power_locks: Vec<_> = network.nodes.iter().map(|node| node.power_lock.lock()).collect();
     let responsive = ping_agents(network)?;
-    network.switch.hold(&unpaused_stations(network));
+    network.switch.hold(&unpaused_machine_ids(network));
     network.clock.stop_at(network.clock.now());
     let written = run_in_parallel(running_nodes(network), |node| set_frozen(node, true))
-        .and_then(|()| write_frozen(network, draft, &responsive));
+        .and_then(|()| write_frozen(network, writer, &responsive));
     let thawed = thaw(network);
     written.and(thawed)
 }
@@ -83,16 +83,17 @@ pub(crate) fn restore(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<
     for (number, path) in saved.log_files.iter().enumerate() {
         snapshot.extract(&format!("log-{number}"), network.log.open_unbounded(path)?)?;
     }
-    let responsive =
-        (0..saved.nodes.len()).filter(|&station| saved.nodes[station].was_responsive).collect();
+    let responsive = (0..saved.nodes.len())
+        .filter(|&machine_id| saved.nodes[machine_id].was_responsive)
+        .collect();
     run_in_parallel(network.nodes.iter().zip(saved.nodes), |(node, saved_node)| {
         restore_node(network, node, saved_node, snapshot)
     })?;
     use_as_base(network, snapshot);
     network.has_run_commands.store(true, Ordering::Relaxed);
     network.switch.restore(saved.traffic);
-    for (station, forward) in saved.port_forwards {
-        network.port_forwards.add(&network.nodes[station], &forward, network.log)?;
+    for (machine_id, forward) in saved.port_forwards {
+        network.port_forwards.add(&network.nodes[machine_id], &forward, network.log)?;
     }
     network.clock.stop_at(saved.clock);
     let elapsed = saved.timeline.elapsed;
@@ -143,7 +144,7 @@ impl FrozenNetwork {
                     node.manifest.environment.clone(),
                 ));
             }
-            if self.responsive.contains(&node.station) {
+            if self.responsive.contains(&node.machine_id) {
                 pending.push((node, machine, agent.call(reseed()?)));
             } else {
                 agent.send_without_reply(reseed()?);
@@ -165,18 +166,18 @@ impl FrozenNetwork {
 fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
     let machines: Vec<_> = running_nodes(network)
         .filter(|node| !node.is_paused())
-        .filter_map(|node| Some((node.station, node.machine()?)))
+        .filter_map(|node| Some((node.machine_id, node.machine()?)))
         .collect();
     let mut pings = Vec::new();
-    for (station, machine) in &machines {
+    for (machine_id, machine) in &machines {
         if machine.agent().has_greeted() {
-            pings.push((*station, machine, machine.agent().call(AgentCommand::Ping)));
+            pings.push((*machine_id, machine, machine.agent().call(AgentCommand::Ping)));
         }
     }
     let mut responsive = Vec::new();
-    for (station, machine, ping) in pings {
+    for (machine_id, machine, ping) in pings {
         if wait_for_success(network.context, &**machine, &ping, PING_TIMEOUT)? {
-            responsive.push(station);
+            responsive.push(machine_id);
         }
     }
     Ok(responsive)
@@ -185,32 +186,32 @@ fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
 /// Writes the snapshot's entries while all machines are frozen.
 fn write_frozen(
     network: &TestNetwork<'_>,
-    draft: &SnapshotWriter<'_>,
+    writer: &SnapshotWriter<'_>,
     responsive: &[MachineId],
 ) -> Result<()> {
     let TestNetwork { log, nodes, switch, .. } = network;
     let timeline = network.timeline.record();
     let traffic = switch.save().map_err(|frames| match frames {
-        InFlight::To(station) => {
-            let name = nodes[station].name();
+        InFlight::To(machine_id) => {
+            let name = nodes[machine_id].name();
             Error::failure(format!("{name} has not read the frames that were sent to it"))
         }
-        InFlight::From(station) => {
-            let name = nodes[station].name();
+        InFlight::From(machine_id) => {
+            let name = nodes[machine_id].name();
             Error::failure(format!("the switch has not read the frames that {name} has sent"))
         }
     })?;
     run_in_parallel(nodes, |node| {
         let NetworkNodeState { machine, disks, base_image, .. } = node.state().clone();
         let Some(disks) = disks else { return Ok(()) };
-        disks.save(machine.as_deref(), draft, &image_entry(node), base_image.as_ref())
+        disks.save(machine.as_deref(), writer, &image_entry(node), base_image.as_ref())
     })?;
     let saved_nodes = nodes.iter().map(|node| {
         let state = node.state().clone();
         SavedNode {
             has_disks: state.disks.is_some(),
             is_on: state.machine.is_some(),
-            was_responsive: responsive.contains(&node.station),
+            was_responsive: responsive.contains(&node.machine_id),
             log: node.log.save(),
             state,
         }
@@ -230,9 +231,10 @@ fn write_frozen(
     };
     for (number, path) in saved.log_files.iter().enumerate() {
         let path = log.directory.join(path);
-        draft.add_file(&format!("log-{number}"), File::open(&path).path_context("read", &path)?)?;
+        writer
+            .add_file(&format!("log-{number}"), File::open(&path).path_context("read", &path)?)?;
     }
-    draft.add(NETWORK_ENTRY, &saved)
+    writer.add(NETWORK_ENTRY, &saved)
 }
 
 fn restore_node(
@@ -270,7 +272,7 @@ fn thaw(network: &TestNetwork<'_>) -> Result<()> {
         Ok(())
     });
     network.clock.start();
-    network.switch.release(&unpaused_stations(network));
+    network.switch.release(&unpaused_machine_ids(network));
     thawed
 }
 
@@ -283,8 +285,8 @@ fn running_nodes<'a>(network: &'a TestNetwork<'_>) -> impl Iterator<Item = &'a A
 }
 
 /// Returns the machines that are on, and that the script has not paused.
-fn unpaused_stations(network: &TestNetwork<'_>) -> Vec<MachineId> {
-    running_nodes(network).filter(|node| !node.is_paused()).map(|node| node.station).collect()
+fn unpaused_machine_ids(network: &TestNetwork<'_>) -> Vec<MachineId> {
+    running_nodes(network).filter(|node| !node.is_paused()).map(|node| node.machine_id).collect()
 }
 
 /// Returns the name of the snapshot's entry that holds a machine's RAM, devices and disks.

@@ -216,16 +216,17 @@ impl<'a> BootSnapshots<'a> {
     fn try_save(&self, layer: BootLayer, key: &CacheKey) -> Result<()> {
         let state = self.node.state().clone();
         let (Some(machine), Some(disks)) = (state.machine, state.disks) else { return Ok(()) };
-        let draft = SnapshotWriter::new(self.store)?;
+        let writer = SnapshotWriter::new(self.store)?;
         machine.set_frozen(true)?;
         let frozen_at = self.network.clock.now();
         let write_entries = || {
-            if layer == BootLayer::Ready && !self.network.switch.end_isolation(self.node.station) {
+            if layer == BootLayer::Ready && !self.network.switch.end_isolation(self.node.machine_id)
+            {
                 return Err(Error::failure("it has used the network while it booted"));
             }
-            disks.save(Some(&*machine), &draft, IMAGE_ENTRY, state.base_image.as_ref())?;
+            disks.save(Some(&*machine), &writer, IMAGE_ENTRY, state.base_image.as_ref())?;
             let messages = self.node.log.boot_messages();
-            draft.add(
+            writer.add(
                 MESSAGES_ENTRY,
                 &messages.ok_or_else(|| Error::failure("it has logged too much"))?,
             )
@@ -234,8 +235,8 @@ impl<'a> BootSnapshots<'a> {
         let written = write_entries();
         let thawed = self.thaw(&*machine, frozen_at);
         written.and(thawed)?;
-        draft.add(TIME_ENTRY, &frozen_at)?;
-        let snapshot = self.network.context.add_snapshot(draft, layer.name(), Some(key))?;
+        writer.add(TIME_ENTRY, &frozen_at)?;
+        let snapshot = self.network.context.add_snapshot(writer, layer.name(), Some(key))?;
         self.node.state().base_image = Some(snapshot.image(IMAGE_ENTRY));
         Ok(())
     }

@@ -179,9 +179,9 @@ impl Monitor {
         Ok(())
     }
 
-    fn send_update(&mut self, news: Vec<(u32, WatchEvent)>) -> Result<()> {
+    fn send_update(&mut self, events: Vec<(u32, WatchEvent)>) -> Result<()> {
         self.last_update_time = now();
-        self.send(&Event::WatchUpdate(WatchUpdate { now: self.last_update_time, events: news }))
+        self.send(&Event::WatchUpdate(WatchUpdate { now: self.last_update_time, events }))
     }
 
     fn finish(&mut self, id: u32, result: Result<i32>) -> Result<()> {
