@@ -1,4 +1,5 @@
-//! The back ends that run the machines of one test: QEMU for guests, and namespaces for containers.
+//! The back ends that run the machines of one test: QEMU for the machines that are virtual machines
+//! (*guests*), and namespaces for those that are containers.
 //!
 //! A back end is set up only if one of the test's machines needs it.
 
@@ -28,8 +29,8 @@ pub(crate) struct Backends {
 }
 
 impl Backends {
-    /// Sets up the back ends for the machines that `manifests` describe. `exporter` is the file
-    /// system server through which guests read the store.
+    /// Sets up the back ends for the machines that `manifests` describe. `job` is the build of the
+    /// test's derivation. `exporter` is the file system server through which guests read the store.
     pub(crate) fn new(
         job: &BuildJob<'_>,
         store: &Arc<Store>,
@@ -73,7 +74,8 @@ impl Backends {
         }
     }
 
-    /// Whether the network can be saved in a snapshot, and so forked. Containers cannot be saved.
+    /// Whether the test's machines can be saved in a snapshot, from which copies of them can be
+    /// started. Containers cannot be saved.
     pub(crate) fn supports_snapshots(&self) -> bool {
         self.containers.is_none()
     }

@@ -1,7 +1,9 @@
 //! Keeps track of where the host has the programs and libraries of a test's machines.
 //!
-//! Watches and probes read a machine's binaries on the host. Most binaries are in the store
-//! already, and only those that a machine has written itself have to be copied out of the machine.
+//! A test script can set breakpoints in a machine's programs (*watches*), and examine a stopped
+//! process with gdb (*probes*). Both features read the machine's binaries on the host. Most
+//! binaries are in the store already, and only those that a machine has written itself have to be
+//! copied out of the machine.
 
 use std::collections::HashMap;
 use std::fs;
@@ -13,13 +15,14 @@ use store_core::{EntryKind, Result, Rootfs, ScratchDirectory, Store, StorePath, 
 use store_vmimage::Manifest;
 use store_watch::Binary;
 
-/// The change time that the agent reports for a file which is still as the store has it.
+/// The ctime, as "SECONDS.NANOSECONDS", that a machine sees for a file of its root file system
+/// which it has not changed.
 const STORE_CHANGE_TIME: &str = "1.0";
 
-/// The binaries that one test has looked at so far. All branches of the test share it.
+/// The binaries that one test has looked at so far. All cases of the test share this value.
 #[derive(Default)]
 pub(crate) struct MachineBinaries {
-    /// The file tables of the machines' root file systems.
+    /// The list of the files in each root file system that the machines use.
     rootfs_tables: Mutex<HashMap<StorePath, Arc<Rootfs>>>,
     /// The scratch directories that hold the files which were copied out of machines.
     pub copies: Mutex<HashMap<CopiedFileKey, ScratchDirectory>>,
@@ -45,7 +48,7 @@ pub(crate) struct ParsedBinaryKey {
 
 impl MachineBinaries {
     /// Returns the host's path of the machine's file at `path`, if the store has that file.
-    /// `change_time` is the time of the file's last change, as the agent has reported it.
+    /// `change_time` is the time of the file's last change, as the machine has reported it.
     pub(crate) fn find_in_store(
         &self,
         store: &Store,
@@ -65,8 +68,8 @@ impl MachineBinaries {
         Ok(blob_path(store, &rootfs.tree, Path::new(path.trim_start_matches('/'))))
     }
 
-    /// Returns the name by which `--variant` selects the package that has the machine's file at
-    /// `path`.
+    /// Returns the name by which the option `--variant`, which rebuilds a package in another way,
+    /// selects the package that has the machine's file at `path`.
     pub(crate) fn package_of(
         &self,
         store: &Store,
@@ -98,7 +101,8 @@ impl MachineBinaries {
     }
 }
 
-/// Returns where the store keeps the contents of the file at `path` in `tree`, unless it is empty.
+/// Returns where the store keeps the contents of the file at `path` in `tree`. Returns `None`
+/// unless that is a regular file which is not empty.
 fn blob_path(store: &Store, tree: &Tree, path: &Path) -> Option<PathBuf> {
     match &tree.entry(tree.find(path)?).kind {
         EntryKind::File { size: 1.., executable, digest } => {

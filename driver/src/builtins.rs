@@ -1,5 +1,9 @@
 //! The two built-in builders that this crate provides: `builtin:vm-test`, which runs a test, and
 //! `builtin:boot-image`, which makes the kernel and initramfs that guests boot.
+//!
+//! A *built-in builder* is Rust code that builds a derivation inside this process. To *realise* a
+//! derivation is to build it or to find its cached result, and a `BuildJob` is one such build. The
+//! *agent* is our program inside each machine, which carries out the host's requests.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -53,10 +57,12 @@ impl MachineHarness {
         Self { store, exporter, settings }
     }
 
-    /// Reads the machines of the derivation that `job` realises, and sets up their back ends.
+    /// Reads the machines of the derivation that `job` realises, and sets up the back ends (QEMU or
+    /// containers) that will run them.
     ///
-    /// The machines can read the store objects whose paths occur in `script_text`. `build_tree` is
-    /// given the value of [`TestContext::host_key`].
+    /// The machines can read the store objects whose paths occur in `script_text`. `build_tree`
+    /// creates the tree of the test's cases and their steps, and is given the value of
+    /// [`TestContext::host_key`].
     pub(crate) fn create_context<'a>(
         &'a self,
         job: &'a BuildJob<'a>,
@@ -169,8 +175,8 @@ impl Builtin for BootImageBuiltin {
     }
 
     /// A boot image is cheap to make, but is still downloaded if possible. Another host's compiler
-    /// produces a different agent, and that host's snapshots can be used only with its own boot
-    /// image.
+    /// produces a different agent, and so a different boot image. The snapshots that such a host
+    /// has shared can be restored only with that host's boot image.
     fn is_worth_substituting(&self, _derivation: &Derivation) -> bool {
         true
     }

@@ -1,7 +1,11 @@
 //! Derives the cache keys of a test's steps from the test's derivation.
 //!
-//! Each step's keys are computed from the keys of the step before it and from its own text. An edit
-//! to one case therefore leaves the cached results and snapshots of the other cases valid.
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python.
+//!
+//! Each step has two keys: one for its verdict (passed or failed), and one for the snapshot of the
+//! machines after it. Both are computed from the keys of the step before it and from its own text.
+//! An edit to one case therefore leaves the cached results and snapshots of the other cases valid.
 
 use store_builder::BuildJob;
 use store_core::{Derivation, HistoryKey, Result};
@@ -10,15 +14,18 @@ use store_vmimage::CacheKey;
 use crate::case_tree::{CaseSpec, CaseTree, StepKeys, normalise_script};
 use crate::context::parse_attribute;
 
-/// The attributes of a test's derivation that [`shared_attributes`] leaves out. The script and the
-/// cases enter the keys step by step, and the others cannot change a verdict.
+/// The attributes of a test's derivation that [`shared_attributes`] leaves out. `testScript` and
+/// `cases` enter the keys step by step. The other attributes in this list cannot change a verdict.
 const UNSHARED_ATTRIBUTES: [&str; 7] =
     ["testScript", "cases", "name", "testName", "out", "cache", "interactive"];
 
 /// Builds the tree of steps, with their cache keys, for the test that `job` realises.
 ///
-/// `host_key` identifies the hosts on which a snapshot can be restored. With `serves_forks`, which
-/// is for `store forks`, the cases are left out, and an empty `testScript` starts all machines.
+/// `host_key` identifies the hosts on which a snapshot can be restored.
+///
+/// `serves_forks` is set for the command `store forks`, which runs only `testScript` and then gives
+/// copies of the machines to other tools. The cases are then left out, and an empty `testScript` is
+/// replaced by `start_all()`.
 pub(crate) fn build_case_tree(
     job: &BuildJob<'_>,
     host_key: CacheKey,

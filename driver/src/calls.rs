@@ -1,7 +1,7 @@
 //! Carries out the calls that a test script makes on its machines and its network.
 //!
-//! This module passes each call to the submodule for its topic, and enters it in the log and the
-//! report. `docs/guides/scripts.md` describes the calls for users.
+//! This module passes each call to the submodule for its topic, and records the call in the log and
+//! the report. `docs/guides/scripts.md` describes the calls for users.
 
 mod binaries;
 mod commands;
@@ -195,17 +195,18 @@ impl From<Error> for CallError {
 
 /// A call that has not been answered yet. Other calls use this to cancel it or to give it input.
 pub(crate) struct OpenCall {
-    /// The ID that the client has given to the call's request.
+    /// The ID that the script's Python process has given to the call's request.
     pub id: Value,
     /// The line of the script that makes the call.
     pub line: Option<usize>,
     pub cancellation: CancellationToken,
-    /// Is set once it is known where the call's input goes, and to `None` if the call has ended
-    /// before.
+    /// Where the call's input goes. It is unset until that is known, and holds `None` if the call
+    /// has ended without taking input.
     input_target: OnceLock<Option<InputTarget>>,
 }
 
-/// The request to a machine's agent that takes a call's input.
+/// The request that takes a call's input. The request was sent to the *agent*, which is our program
+/// inside the machine `node`.
 struct InputTarget {
     node: Arc<NetworkNode>,
     request_id: u32,
@@ -222,20 +223,21 @@ pub(crate) struct CallContext<'a> {
     pub network: &'a TestNetwork<'a>,
     /// The method's name in the protocol, for messages and for the report.
     pub method: &'a str,
-    /// Whether the call is left out of the log and the report, because it is a part of a larger
-    /// one.
+    /// Whether the call is left out of the log and the report, because it is only one part of what
+    /// the script has called.
     pub is_quiet: bool,
     pub open_call: &'a OpenCall,
     pub answers: &'a AnswerWriter<'a>,
 }
 
 impl<'a> CallContext<'a> {
-    /// Tells the calls that wait to give input to this call that it will take none.
+    /// Marks this call as taking no input, which wakes any `input` call that is waiting to write to
+    /// it.
     pub(crate) fn close_input(&self) {
         self.set_input_target(None);
     }
 
-    /// Only the first target that is set counts.
+    /// Sets where this call's input goes. Only the first target that is set counts.
     fn set_input_target(&self, target: Option<InputTarget>) {
         if self.open_call.input_target.set(target).is_ok() {
             self.network.watchdog.changes.notify();
@@ -253,13 +255,13 @@ impl<'a> CallContext<'a> {
             .ok_or_else(|| CallError::Machine(format!("there is no machine '{name}'")))
     }
 
-    /// Returns the deadline that is `timeout` from now, and that cancelling the call brings
-    /// forward.
+    /// Returns the deadline that is `timeout` from now. Cancelling the call makes the deadline pass
+    /// at once.
     fn deadline(&self, timeout: Option<Duration>) -> Deadline<'a> {
         timeout.map_or(Deadline::NEVER, Deadline::after).cancelled_by(&self.open_call.cancellation)
     }
 
-    /// Does `work`, and enters it in the log and the report unless the call is quiet. `machine` is
+    /// Does `work`, and records it in the log and the report unless the call is quiet. `machine` is
     /// empty if the call belongs to no single machine.
     fn record(
         &self,

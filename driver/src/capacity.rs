@@ -1,5 +1,8 @@
 //! Limits how many test networks run and how many machines boot at once, so that all tests of this
 //! process together stay within the host's memory and cores.
+//!
+//! The unit that is limited is the *branch*: one network of machines and one Python process, which
+//! run some of a test's cases.
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -39,8 +42,8 @@ pub(crate) fn acquire_branch(
     })
 }
 
-/// Waits up to `timeout` for a machine's turn to boot. If all machines booted at once, each would
-/// be too slow for its timeouts.
+/// Waits up to `timeout` for a machine's turn to boot. At most two machines for each core boot at a
+/// time. If all machines booted at once, each would be too slow for its timeouts.
 pub(crate) fn try_acquire_boot(timeout: Duration) -> Option<CapacityPermit> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     BOOTING_MACHINES.try_acquire(1, 2 * cores as u64, timeout)
@@ -55,7 +58,7 @@ pub(crate) fn memory_needed(manifest: &Manifest) -> u64 {
     }
 }
 
-/// Counts how much of a resource is in use. Each caller brings the limit that applies.
+/// Counts how much of a resource is in use. Each caller passes the limit that applies to it.
 struct WeightedSemaphore {
     used: Mutex<u64>,
     changed: Condvar,
@@ -110,8 +113,8 @@ impl WeightedSemaphore {
     }
 }
 
-/// An amount that exceeds the limit by itself fits when nothing else is in use, or it would never
-/// run.
+/// Returns whether `amount` may be taken. An amount that exceeds the limit by itself is allowed
+/// when nothing else is in use, because its caller would otherwise wait for ever.
 fn fits(used: u64, amount: u64, limit: u64) -> bool {
     used == 0 || used + amount <= limit
 }

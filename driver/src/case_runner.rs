@@ -1,5 +1,9 @@
 //! Runs the tree of a test's cases, and creates the test's output.
 //!
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python. Cases that begin with the same
+//! steps share them, so the steps form a tree.
+//!
 //! The tree is run as *branches*, several at a time. A branch is one network of machines and one
 //! Python process, and follows one path down the tree. Where its cases go on with different steps,
 //! the branch takes a snapshot, continues with one of those steps, and queues a [`BranchTask`] for
@@ -7,7 +11,8 @@
 //!
 //! A snapshot holds the machines but not the Python process. A branch that starts from a snapshot
 //! therefore *replays* the earlier steps: Python runs them again, and gets recorded answers to its
-//! calls.
+//! calls. Starting a branch from a snapshot is called *forking*, and that snapshot is the branch's
+//! *fork point*.
 
 mod branch;
 mod cursor;
@@ -40,8 +45,8 @@ pub(crate) fn run(context: &TestContext<'_>) -> Result<Verdict> {
         has_skipped_task: AtomicBool::new(false),
     };
     let runs = runner.pending_runs()?;
-    // The script of a test without cases is linted by its only branch, which saves starting Python
-    // twice.
+    // The script of a test without cases is checked for mistakes (linted) by its only branch, which
+    // saves starting Python twice.
     if !runs.is_empty() && (!context.tree.has_cases() || branch::lint(&runner, &runs)?) {
         runner.run_branches(&runs)?;
     }
@@ -66,13 +71,14 @@ struct CaseRunner<'a> {
     /// The steps that cannot be replayed. No branch can start from a snapshot at or after such a
     /// step.
     unreplayable_steps: Mutex<HashSet<usize>>,
-    /// Whether a task was dropped because `globalTimeout` had passed before it could start.
+    /// Whether a task was dropped because the test's option `globalTimeout` had passed before it
+    /// could start.
     has_skipped_task: AtomicBool,
 }
 
 impl CaseRunner<'_> {
-    /// Loads the cached results of the selected cases, and returns the runs of the other selected
-    /// cases.
+    /// Loads the cached results of the selected cases, and returns the runs that are needed for the
+    /// selected cases which have none. A case has one run, or several with `--repeat`.
     fn pending_runs(&self) -> Result<Vec<CaseRun>> {
         let context = self.context;
         let tree = &context.tree;
@@ -95,7 +101,8 @@ impl CaseRunner<'_> {
         Ok(runs)
     }
 
-    /// Takes an earlier result as the result of a case, and returns whether there was a usable one.
+    /// Takes an earlier result as the result of a case, and returns whether there was a usable
+    /// result. A case that has failed recently is *flaky*, and its cached pass is not used.
     fn load_cached_result(&self, case: usize) -> Result<bool> {
         let is_flaky = flakiness::passes_since_failure(self.context, case)?.is_some();
         if !is_flaky && self.results.load_cached_pass(case)? {
@@ -113,7 +120,7 @@ impl CaseRunner<'_> {
         let case_count = runs.iter().filter(|run| run.case != SETUP_CASE).count();
         if !context.backends.supports_snapshots() && case_count > 1 {
             context.show(
-                "a container cannot fork, so each case runs the steps that it shares for itself",
+                "a container cannot fork, so each case runs the shared steps for itself",
             );
         }
         self.queue_first_tasks(runs)?;
@@ -174,8 +181,8 @@ impl CaseRunner<'_> {
         Ok(latest)
     }
 
-    /// Runs tasks until none is left. An error in a branch is a fault of the host, and ends all
-    /// branches.
+    /// Runs tasks until none is left. A step that fails is not an error here. An error in a branch
+    /// is a fault of the host, and ends all branches.
     fn work(&self) {
         self.queue.work(|task| branch::run(self, task), |error| self.context.job.abort(error));
     }

@@ -1,8 +1,9 @@
 //! The tree of a test's steps.
 //!
-//! A step is a piece of Python. The root of the tree is the setup step, `testScript`. Each case is
-//! a path from the root, and cases that begin with steps of the same text share those steps. Steps
-//! and cases are identified by their indices in a [`CaseTree`].
+//! A *step* is a piece of Python. The root of the tree is the setup step, which is the test's
+//! option `testScript`. A *case* is one scenario of the test, written as a list of further steps.
+//! Each case is therefore a path from the root, and cases that begin with steps of the same text
+//! share those steps. Steps and cases are identified by their indices in a [`CaseTree`].
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -55,7 +56,7 @@ pub(crate) struct TreeCase {
     pub timeout: Option<Duration>,
 }
 
-/// A case as the Nix library writes it into the derivation's attribute `cases`.
+/// A case as our Nix code in `lib/test` writes it into the derivation's attribute `cases`.
 #[derive(Deserialize)]
 pub(crate) struct CaseSpec {
     pub name: String,
@@ -65,8 +66,8 @@ pub(crate) struct CaseSpec {
 }
 
 impl CaseTree {
-    /// Builds the tree. `next_keys` computes a step's keys from its parent's keys and its own text,
-    /// and `initial_keys` stand in for the parent's keys of the setup step.
+    /// Builds the tree. `next_keys` computes a step's keys from its parent's keys and its own text.
+    /// The setup step has no parent, so `initial_keys` are used for it.
     pub(crate) fn new(
         test_script: &str,
         specs: &[CaseSpec],
@@ -141,7 +142,8 @@ impl CaseTree {
         self.steps[*last_step].keys.verdict.with(&identity)
     }
 
-    /// Returns the name under which the failure history records the passes and failures of a step.
+    /// Returns the name under which the store's failure history records the passes and failures of
+    /// a step. The history calls a step or a case a *part* of its test.
     pub(crate) fn step_part(&self, step: usize) -> TestPart {
         TestPart {
             position: format!("step {step}"),
@@ -162,7 +164,7 @@ impl CaseTree {
 }
 
 /// Removes a byte order mark and trailing white space, and turns all line endings into `\n`, so
-/// that Python and the driver number the lines alike.
+/// that Python and this crate number the lines alike.
 pub(crate) fn normalise_script(text: &str) -> String {
     text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n").replace('\r', "\n")
 }

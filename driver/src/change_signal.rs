@@ -1,8 +1,8 @@
 //! Lets a thread sleep until any of several pieces of shared state may have changed.
 //!
-//! A call of the test script may wait for a line on a console, for a watch's event on any machine,
-//! and for its own cancellation, all at once. Each of those has its own lock, so one plain
-//! condition variable would not do. Instead, whoever changes such state calls
+//! A call of the test script may wait for a line on a console, for a breakpoint's hit on any
+//! machine, and for its own cancellation, all at once. Each of those states has its own lock, and a
+//! condition variable works with only one lock. Instead, whoever changes such state calls
 //! [`ChangeSignal::notify`], and the waiters look again.
 
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! The wall clock of a network of machines.
 //!
-//! It is the host's clock, except that it stands still while the machines are frozen for a
+//! It is the host's clock, except that it stands still while the machines are paused for a
 //! snapshot. A restored network goes on from the time at which it was saved.
 
 use std::time::{Duration, Instant, SystemTime};

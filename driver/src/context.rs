@@ -1,7 +1,9 @@
 //! The state that all branches of one running test share.
 //!
-//! A branch is one network of machines and one Python process. A test with several cases runs
-//! several branches, possibly at the same time.
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python. A *branch* is one network of
+//! machines and one Python process, which run some of a test's cases. A test with several cases
+//! runs several branches, possibly at the same time.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -23,7 +25,7 @@ use crate::settings::TestSettings;
 
 /// One test that is being run.
 pub(crate) struct TestContext<'a> {
-    /// The builder's job that realises the test's derivation.
+    /// The build of the test's derivation.
     pub job: &'a BuildJob<'a>,
     pub settings: &'a TestSettings,
     /// The names of the cases to run, or `None` to run all of them.
@@ -41,24 +43,27 @@ pub(crate) struct TestContext<'a> {
     /// The directory that holds the compiled Python package `store_driver`. `None` if the machines
     /// are driven by a tool that runs no script.
     pub python_client: Option<PathBuf>,
-    /// Covers what every snapshot depends on: this release, QEMU, the accelerator and the
-    /// processor.
+    /// Covers what every snapshot depends on: this release of `store`, QEMU, the accelerator and
+    /// the processor.
     pub host_key: CacheKey,
-    /// The spec's `globalTimeout`.
+    /// The time limit for the whole test, from its option `globalTimeout`.
     pub global_timeout: Duration,
-    /// For `store forks`, the snapshot of the network after `testScript`.
+    /// The snapshot of the network after `testScript`. Only the command `store forks` takes it, to
+    /// give a copy of the network to each of its clients.
     pub prepared_network: OnceLock<Snapshot>,
     /// When the first branch was allowed to start. The global timeout counts from then.
     pub started_at: OnceLock<Instant>,
 }
 
 impl TestContext<'_> {
-    /// Whether this run may use the cached cases and the step snapshots of earlier runs.
+    /// Whether this run may use the cached results of cases, and the snapshots that earlier runs
+    /// took after steps.
     pub(crate) fn may_use_cache(&self) -> bool {
         !self.settings.rerun && !self.settings.capture && !self.job.is_check && self.is_cacheable()
     }
 
-    /// Whether later runs may use the results and the step snapshots of this run.
+    /// Whether later runs may use the results of this run, and the snapshots that it takes after
+    /// steps.
     pub(crate) fn is_cacheable(&self) -> bool {
         self.job.derivation.variable("cache") == Some(b"1")
     }
@@ -96,8 +101,9 @@ impl TestContext<'_> {
 
     /// Returns the cache key of [`Self::prepared_network`].
     ///
-    /// It differs from the key of the setup step's own snapshot, which also has to hold the records
-    /// from which a script replays `testScript`.
+    /// It differs from the key of the usual snapshot after `testScript`. That snapshot also holds
+    /// the recorded calls from which a new Python process rebuilds its variables, and the prepared
+    /// network has no such record.
     pub(crate) fn prepared_network_key(&self) -> CacheKey {
         self.tree.steps[SETUP_STEP].keys.snapshot.with("forks")
     }
@@ -107,15 +113,15 @@ impl TestContext<'_> {
         Mount::ReadOnly(self.python_client.clone().expect("a test with a script has the client"))
     }
 
-    /// Waits until the job limit and the host's memory allow one more branch to run.
+    /// Waits until the limit of `--jobs` and the host's memory allow one more branch to run.
     pub(crate) fn wait_for_capacity(&self) -> Result<BranchPermit> {
         let memory_mib =
             self.manifests.iter().map(|manifest| capacity::memory_needed(manifest)).sum();
-        // A client of `store forks` may want several forks at once. With a job limit, it would
-        // deadlock.
+        // A client of `store forks` may need several copies of the network at once. It would wait
+        // for ever if `--jobs` allowed fewer.
         let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
         let permit = capacity::acquire_branch(memory_mib, jobs, self.job.cancellation())
-            // The job knows whether an interrupt or a host fault has ended the wait.
+            // The `BuildJob` knows whether an interrupt or a host fault has ended the wait.
             .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
         self.started_at.get_or_init(Instant::now);
         Ok(permit)

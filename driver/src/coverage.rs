@@ -1,7 +1,9 @@
 //! Finds the instrumented programs of a test, and writes the test's coverage report.
 //!
-//! While the test runs, the counters of each step are kept among the logs, in the directory
-//! [`COVERAGE_SAMPLES_DIRECTORY`]. They are only read here, when the test's output is assembled.
+//! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+//! scenarios (*cases*) that follow it. While the test runs, the coverage counters of each step are
+//! kept among the logs, in the directory [`COVERAGE_SAMPLES_DIRECTORY`]. They are only read here,
+//! when the test's output is assembled.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,10 +22,11 @@ use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_saved_entry_aside};
 
 /// What has to be measured in a test that has instrumented programs.
 pub(crate) struct TestInstrumentation {
-    /// For each machine, the programs whose counters the agent reads from the memory of their
-    /// processes.
+    /// For each machine, the programs whose counters the agent, which is our program inside the
+    /// machine, reads from the memory of their processes.
     pub programs_by_machine: Vec<Vec<ProgramWithCounters>>,
-    /// The programs of the option `coverage.objects`, which were instrumented outside the store.
+    /// The programs of the option `coverage.objects`, which the user has built with coverage
+    /// outside `store`.
     external_programs: Vec<ExternalProgram>,
 }
 
@@ -90,8 +93,9 @@ impl TestInstrumentation {
         summary
     }
 
-    /// Creates the coverage directory in `out`, with the compilers' notes and the sources of all
-    /// instrumented packages. Returns `None` if there is nothing to report on.
+    /// Creates the coverage directory in `out`, with the compilers' coverage metadata (such as
+    /// `.gcno` files) and the sources of all instrumented packages. Returns `None` if there is
+    /// nothing to report on.
     fn create_bundle(&self, test: &CoveredTest<'_>, out: &Path) -> Result<Option<CoverageBundle>> {
         let mut bundle = None;
         for manifest in test.manifests {
@@ -110,8 +114,8 @@ impl TestInstrumentation {
     }
 }
 
-/// Returns the name under which the counters of a step are kept. It is the same in every run that
-/// has the step, so that cached cases and snapshots can bring their counters along.
+/// Returns the name under which the counters of a step are kept. The name is the same in every run
+/// that has the step, so the counters in a cached case or a snapshot still match their step.
 pub(crate) fn step_id(job: &BuildJob<'_>, tree: &CaseTree, step: usize) -> String {
     let key = tree.steps[step].keys.verdict;
     let key = if tree.has_cases() { key } else { key.with(job.path) };
@@ -143,11 +147,11 @@ fn locate_external_program(
     Ok(ExternalProgram { name, paths: vec![path], sources, prefix: entry.prefix.clone() })
 }
 
-/// Returns the file name and the host's path of a file or directory within one of the job's inputs.
-/// Symbolic links are refused, because they could lead to the host's own files.
+/// Returns the file name and the host's path of a file or directory within one of the inputs of the
+/// test's derivation. Symbolic links are refused, because they could lead to the host's own files.
 fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
     let missing =
-        || Error::input(format!("coverage.objects: {path} is no file or folder in the store"));
+        || Error::input(format!("coverage.objects: {path} is not a file or a directory in the store"));
     let (object, relative_path) = job.store.split_path(Path::new(path)).ok_or_else(missing)?;
     let tree = job.store.tree(&job.declared_input(&object.to_string())?)?;
     let index = tree

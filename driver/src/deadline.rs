@@ -11,7 +11,7 @@ use store_core::{CancellationToken, Error, ErrorKind};
 /// process, an error of the file system server, and an agent (our program in the machine) that has
 /// been gone for some seconds.
 pub(crate) const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(50);
-/// The pause between two looks at a state that is cheap to read and has no event, such as a file
+/// The pause between two checks of a state that is cheap to read and has no event, such as a file
 /// lock.
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -58,7 +58,7 @@ impl<'a> Deadline<'a> {
 }
 
 /// Returns the error for a test or a case that has exceeded a time limit. `option` is the name of
-/// the spec's option that sets the limit.
+/// the option, in the test's Nix file, that sets the limit.
 pub(crate) fn timeout_error(option: &str, limit: Duration) -> Error {
     Error::failure(format!("it ran into its {option} of {limit:?}")).with_kind(ErrorKind::TimedOut)
 }

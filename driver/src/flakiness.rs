@@ -1,10 +1,13 @@
 //! Records the passes and failures of a test's steps and cases in the store's failure history, and
 //! decides from that history what has to run again.
 //!
-//! Whatever has failed counts as flaky until it has passed ten times in a row. The history tracks
-//! *parts* of a test. Each step is a part, so a step that has failed is known to be flaky in every
-//! case that shares it, even after an edit to later steps. Each case is a part too. That part takes
-//! the failures for which no step is to blame, such as the case's own timeout.
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python.
+//!
+//! A step or a case that has failed counts as *flaky* until it has passed ten times in a row. The
+//! history tracks *parts* of a test. Each step is a part, so a step that has failed is known to be
+//! flaky in every case that shares it, even after an edit to later steps. Each case is a part too.
+//! A case's part gets the failures for which no step is to blame, such as the case's own timeout.
 
 use store_builder::TestPart;
 use store_core::Result;
@@ -21,9 +24,11 @@ pub(crate) fn record_pass(context: &TestContext<'_>, part: &TestPart) -> Result<
     context.job.recorder().record_pass(part)
 }
 
-/// Records that `failed_step` has failed, or without such a step, that the cases of `runs` have.
+/// Records that `failed_step` has failed, or, if that is `None`, that the cases of `runs` have
+/// failed.
 ///
-/// An interrupt, a host fault and a prompt say nothing about the test, so those are not recorded.
+/// Nothing is recorded after an interrupt, after a fault of the host, or at an interactive prompt,
+/// because such a failure says nothing about the test.
 pub(crate) fn record_failure(
     context: &TestContext<'_>,
     runs: &[CaseRun],
@@ -48,7 +53,7 @@ pub(crate) fn passes_since_failure(context: &TestContext<'_>, case: usize) -> Re
 }
 
 /// Returns how many steps at the start of a case may be restored from a snapshot instead of being
-/// run. Whatever has failed must really run again, or ten passes in a row would prove nothing.
+/// run. A step that has failed must really run again, or ten passes in a row would prove nothing.
 pub(crate) fn restorable_steps(context: &TestContext<'_>, case: usize) -> Result<usize> {
     if passes_since_failure(context, case)?.is_none() {
         return Ok(context.tree.steps_of(case).len());

@@ -1,8 +1,10 @@
 //! The server behind `store forks`, which lets other test tools, such as pytest, use a test's
 //! machines.
 //!
-//! `testScript` prepares a network once. Each client that connects to the server's socket then gets
-//! its own fork of that network, and controls it with the same protocol as a test script does.
+//! The test's setup script, `testScript`, prepares a network of machines once. Each client that
+//! connects to the server's socket then gets its own *fork*, which is a copy of that network,
+//! restored from a snapshot. The client controls its fork with the same protocol as a test script
+//! does.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -37,8 +39,8 @@ pub(crate) fn run(context: &TestContext<'_>, settings: &ForkServerSettings) -> R
     let mut lock = None;
     let mut prepared = None;
     if context.may_use_cache() {
-        // A test tool may start a server in each of its workers. Only one of them should run
-        // `testScript`.
+        // A test tool may start a server in each of its workers. The lock makes only one of those
+        // servers run `testScript`.
         lock = Some(context.job.store.lock(&key.path().to_basename())?);
         if flakiness::restorable_steps(context, SETUP_CASE)? > 0 {
             prepared = context.find_snapshot(&key)?;
@@ -79,8 +81,8 @@ fn serve_client(
     directory: &Path,
     fork_number: u64,
 ) -> Result<Option<String>> {
-    socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set a socket up")?;
-    socket.set_write_timeout(Some(CLIENT_WRITE_TIMEOUT)).context("set a socket up")?;
+    socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set up a socket")?;
+    socket.set_write_timeout(Some(CLIENT_WRITE_TIMEOUT)).context("set up a socket")?;
     let _permit = context.wait_for_capacity()?;
     files::create_directory(directory)?;
     let label = format!("{}#{fork_number}", context.label);
@@ -135,7 +137,7 @@ fn restore_network(network: &TestNetwork<'_>, prepared: &Snapshot) -> Result<()>
     Snapshot::revoke(network.context.job.store, &network.context.prepared_network_key())?;
     Err(error
         .during("the prepared network cannot be restored")
-        .hint("the next run prepares it anew"))
+        .hint("the next run prepares it again"))
 }
 
 /// Prepares the network of one fork by running `testScript` again, because there is no snapshot.
@@ -143,7 +145,8 @@ fn run_test_script(network: &TestNetwork<'_>) -> Result<()> {
     let script = ScriptProcess::start(network.context, ScriptMode::Run, network.log)?;
     let end = script.serve(network, &[], None, &mut |_| Ok(Value::Null));
     script.stop();
-    // The end of a script aborts its network, but the client is still to use this one.
+    // The end of a script marks its network as failed, to end all waits. The client has yet to use
+    // this network, so the mark is removed.
     network.watchdog.clear_failure_and_timeouts();
     match end?.into_error() {
         Some(error) => Err(error.during("testScript failed")),

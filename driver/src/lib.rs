@@ -1,15 +1,17 @@
 //! The test driver: it runs a test's Python script against the test's machines, and writes the
 //! report.
 //!
-//! A test is a derivation whose builder is `builtin:vm-test`, and [`register_builtins`] lets a
-//! builder realise such derivations. Starting the machines is left to the crate `store-machine`, so
-//! this crate knows nothing of QEMU's flags.
+//! A test is a derivation whose builder is `builtin:vm-test`, and [`register_builtins`] teaches a
+//! `Builder` to build such derivations. Starting the machines is left to the crate `store-machine`,
+//! so this crate knows nothing of QEMU's flags.
 //!
-//! A test has a setup script, `testScript`, and may have *cases*, each of which is a list of
-//! further *steps*. Cases that begin with the same steps share them, so the steps form a tree. A
-//! *branch* is one network of machines and one Python process that follow one path down that tree.
+//! A test has a setup script, `testScript`, and may have *cases*, each of which is one scenario,
+//! written as a list of *steps*. A step is a piece of Python. Cases that begin with the same steps
+//! share them, so the steps form a tree. A *branch* is one network of machines and one Python
+//! process that follow one path down that tree. Where cases continue differently, a new branch is
+//! *forked*: it starts from a snapshot of the machines.
 //!
-//! | Module | Job |
+//! | Module | Purpose |
 //! |---|---|
 //! | `builtins`, `context` | Turn a derivation into the state that all branches of a test share |
 //! | `case_tree`, `cache_keys` | The tree of steps, and the cache keys of its steps and cases |
@@ -17,7 +19,7 @@
 //! | `script`, `protocol`, `server` | Run Python, and answer the calls that it makes |
 //! | `calls` | What each call does |
 //! | `network`, `node` | The machines of one branch |
-//! | `logs`, `timeline`, `watches` | What the machines and the script have printed and done |
+//! | `logs`, `timeline`, `watches` | What the machines have printed, what the script has called, and the hits of its breakpoints |
 //! | `results`, `coverage`, `report` | The test's output |
 //! | `fork_server`, `machine_pool` | Machines for tools other than a test script |
 

@@ -1,9 +1,9 @@
 //! Where the output of a running test goes: to the user's terminal, and to the log files of its
 //! result.
 //!
-//! Each branch of a test, which is one network of machines, has a [`BranchLog`]. Each of its
-//! machines has a [`MachineLog`]. Machines are not trusted, so everything that is kept of their
-//! output is bounded.
+//! A *branch* is one network of machines and one Python process, which run some of a test's cases.
+//! Each branch has a [`BranchLog`], and each of its machines has a [`MachineLog`]. Machines are not
+//! trusted, so everything that is kept of their output is bounded.
 
 mod boot_recording;
 mod counters;
@@ -72,7 +72,7 @@ impl BranchLog {
         *self.label.lock() = label;
     }
 
-    /// Opens a log file for appending. It exists already if the branch was restored from a
+    /// Opens a log file for appending. The file exists already if the branch was restored from a
     /// snapshot.
     pub(crate) fn open_file(&self, relative_path: impl AsRef<Path>) -> Result<LogFile> {
         Ok(LogFile { file: self.open_unbounded(relative_path.as_ref())?, tail: Vec::new() })
@@ -103,7 +103,7 @@ impl BranchLog {
         Ok(files)
     }
 
-    /// Truncates all log files. Those that are open can still be appended to.
+    /// Truncates all log files. The files that are open can still be appended to.
     pub(crate) fn clear(&self) -> Result<()> {
         for relative_path in self.list_files()? {
             let path = self.directory.join(relative_path);

@@ -1,4 +1,5 @@
-//! Machines for a tool that sends requests to their agents itself, without a test script.
+//! Machines for a tool that sends requests to their agents itself, without a test script. The
+//! *agent* is our program inside each machine, which carries out the host's requests.
 //!
 //! `store converge` uses this to run the parts of a configuration script on a machine, and to
 //! return that machine to earlier states.
@@ -23,7 +24,7 @@ use crate::network::{TestNetwork, power, run_in_parallel, snapshot};
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 
 /// The machines of a derivation that has the same attributes as a test (see `lib/test`). Their
-/// agents can track changes.
+/// agents can report which files, processes and settings change in the machine.
 pub struct MachinePool<'a> {
     context: TestContext<'a>,
     log: BranchLog,
@@ -47,8 +48,8 @@ pub struct AgentResponse {
 }
 
 impl<'a> MachinePool<'a> {
-    /// Starts no machine yet. The machines can read the store objects whose paths occur in
-    /// `script_text`.
+    /// Creates the pool for the derivation that `job` builds, without starting any machine. The
+    /// machines can read the store objects whose paths occur in `script_text`.
     pub fn new(
         harness: &'a MachineHarness,
         job: &'a BuildJob<'a>,
@@ -133,7 +134,7 @@ impl Drop for RunningMachines<'_> {
     }
 }
 
-/// Keeps the lines about booting and restoring from the user. The tool shows its own progress.
+/// Hides the lines about booting and restoring. The tool shows its own progress.
 struct DiscardProgress;
 
 impl Progress for DiscardProgress {

@@ -1,16 +1,19 @@
 //! The machines of one branch of a test, and the virtual switch that connects them.
 //!
-//! A test has one [`TestNetwork`] for each of its branches, which run the test's cases side by
-//! side. This module only holds a network's parts together. Its submodules each do one thing with
-//! them:
+//! A test's scenarios (*cases*) run in *branches*, several at a time. Each branch has its own
+//! Python process and its own [`TestNetwork`]. A *node* is a machine's place in the network, and
+//! lasts through all of that machine's boots. The *agent* is our program inside each machine, which
+//! carries out the host's requests.
 //!
-//! | Module | Job |
+//! This module only holds a network's parts together. Its submodules each do one thing with them:
+//!
+//! | Module | Purpose |
 //! |---|---|
 //! | [`watchdog`] | Waits, and ends all waits when a machine crashes or the time is up |
 //! | [`agent`] | Sends requests to a machine's agent |
 //! | [`power`], `boot` | Start and stop a machine |
 //! | [`snapshot`] | Saves and restores the whole network |
-//! | [`measurements`] | Fetches coverage counters and the events of watches from a machine |
+//! | [`measurements`] | Fetches coverage counters and the hits of the script's breakpoints from a machine |
 //! | [`reporting`], [`diagnosis`] | Say what has happened, and why a test may have failed |
 
 pub(crate) mod agent;
@@ -46,7 +49,7 @@ pub(crate) struct TestNetwork<'a> {
     pub context: &'a TestContext<'a>,
     pub log: &'a BranchLog,
     pub watchdog: NetworkWatchdog<'a>,
-    /// In the order of the test's manifests.
+    /// The index of a node is its `MachineId`.
     pub nodes: Vec<Arc<NetworkNode>>,
     pub switch: Switch,
     pub port_forwards: PortForwards,
@@ -127,8 +130,8 @@ impl<'a> TestNetwork<'a> {
         self.switch.finish_capture()
     }
 
-    /// Has the back end switch a machine on. With an `image`, the machine is restored and stays
-    /// frozen.
+    /// Has the back end switch a machine on. With an `image`, the machine is restored from that
+    /// image, and stays paused.
     fn launch(
         &self,
         node: &NetworkNode,

@@ -14,9 +14,10 @@ use store_vmimage::{MachineImage, Manifest};
 use crate::logs::{BranchLog, MachineLog};
 use crate::watches::WatchEnd;
 
-/// A machine's place in a network, with its description, its logs and its power state.
+/// A machine's place in a network, with its description (the manifest), its logs and its power
+/// state.
 pub(crate) struct NetworkNode {
-    /// The node's index in its network, by which the switch knows it too.
+    /// The node's index in its network, by which the virtual switch knows it too.
     pub machine_id: MachineId,
     pub manifest: Arc<Manifest>,
     pub log: Arc<MachineLog>,
@@ -25,14 +26,15 @@ pub(crate) struct NetworkNode {
     state: Mutex<NetworkNodeState>,
 }
 
-/// The changing state of a node. A step snapshot holds the fields that serde does not skip.
+/// The changing state of a node. A snapshot of the network holds the fields that serde does not
+/// skip.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct NetworkNodeState {
     /// `None` while the machine is off.
     #[serde(skip)]
     pub machine: Option<Arc<dyn Machine>>,
     /// How the machine has stopped by itself. It is cleared when the script shows that it expected
-    /// that.
+    /// the stop, such as with `wait_for_shutdown()`.
     pub unexpected_end: Option<StopReason>,
     pub is_paused: bool,
     /// Whether the script has asked the machine to shut down.
@@ -44,15 +46,15 @@ pub(crate) struct NetworkNodeState {
     /// `None` until the machine is first started. The disks outlast its boots.
     #[serde(skip)]
     pub disks: Option<Arc<Disks>>,
-    /// The image that the machine was last restored from or saved to. The next image stores only
-    /// the differences from it.
+    /// The saved RAM and disks that the machine was last restored from or saved to. The next image
+    /// stores only the differences from it.
     #[serde(skip)]
     pub base_image: Option<MachineImage>,
     /// Whether a boot has completed, and has so set up the users and the files on the machine's
     /// disk.
     pub has_booted_before: bool,
-    /// The index of the extra disk from which the machine boots, or `None` if it boots from the
-    /// store.
+    /// The index of the extra disk from which the machine boots, or `None` if it boots normally,
+    /// from the store.
     pub boot_disk: Option<usize>,
 }
 
@@ -110,8 +112,8 @@ impl NetworkNode {
     }
 
     /// Updates the state if the machine has stopped. Fails if it has crashed, or if a sanitizer has
-    /// reported a bug. A machine that has switched itself off fails only
-    /// [`Self::check_expected_stop`].
+    /// reported a bug. It is not an error here if the machine has switched itself off.
+    /// [`Self::check_expected_stop`] reports that.
     pub(crate) fn check_health(&self, log: &BranchLog) -> Result<()> {
         self.log.check_sanitizers()?;
         let mut state = self.state();
@@ -162,8 +164,8 @@ impl NetworkNode {
         Err(error)
     }
 
-    /// Returns the error of [`Self::check_expected_stop`], but lets the script still wait for the
-    /// stop.
+    /// Returns the error that [`Self::check_expected_stop`] would return. The stop stays recorded,
+    /// so the script can still wait for it.
     pub(crate) fn unexpected_stop(&self) -> Option<Error> {
         let end = self.state().unexpected_end.clone()?;
         let hint = match end {
@@ -175,7 +177,8 @@ impl NetworkNode {
         Some(self.stop_error(describe_end(&end)).hint(hint))
     }
 
-    /// Stops waiting for coverage counters and for events of watches, because the machine is off.
+    /// Stops waiting for coverage counters and for the hits of the script's breakpoints (watches),
+    /// because the machine is off.
     fn end_measurements(&self) {
         self.log.counters.lock().stop_expecting();
         self.log.watches.end_all(WatchEnd::MachineOff);

@@ -1,7 +1,8 @@
 //! Forwards TCP connections from the host's loopback interface into a machine.
 //!
-//! The bytes travel over the connection to the machine's agent, which opens the TCP connection from
-//! inside. So forwarding needs no network between the machine and the host.
+//! The bytes travel over the host's connection to the *agent*, which is our program inside the
+//! machine. The agent opens the TCP connection from inside. So forwarding needs no network between
+//! the machine and the host.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -34,7 +35,7 @@ struct ForwardedPort {
 
 impl PortForwards {
     /// Starts forwarding, and returns the host's port. If the requested port is taken or is
-    /// privileged, a free one is used.
+    /// privileged, a free port is used.
     pub(crate) fn add(
         &self,
         node: &Arc<NetworkNode>,
@@ -46,7 +47,7 @@ impl PortForwards {
         if let Err(cause) = &bound
             && matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied)
         {
-            log.show(&format!("{name}: cannot have port {} of the host: {cause}", forward.host));
+            log.show(&format!("{name}: cannot listen on port {} of the host: {cause}", forward.host));
             bound = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
         }
         let listener = bound.context("listen on loopback")?;
@@ -93,7 +94,7 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
     let Some(node) = node.upgrade() else { return };
     let Some(machine) = node.machine() else { return };
     let connect = connect_command(&node, forward.address.as_deref(), forward.guest);
-    // An open connection must not keep the node's disks alive after its network has ended.
+    // An open connection must not keep the machine's disks alive after its network has ended.
     drop(node);
     let machine = machine.as_ref();
     let Some(tunnel) = Tunnel::open(machine, connect) else { return };

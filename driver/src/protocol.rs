@@ -1,5 +1,6 @@
-//! The messages that a test script and the driver exchange. `docs/reference/protocol.md` specifies
-//! them.
+//! The messages that the driver, which is this crate, exchanges with its *client*. The client is
+//! the Python process that runs a test script, or another tool. `docs/reference/protocol.md`
+//! specifies the messages.
 //!
 //! Each message is one line of JSON, which may be followed by a binary payload. This module reads
 //! and writes messages, and [`call`] gives each request its type. Neither needs a machine.
@@ -30,8 +31,8 @@ pub(crate) enum ScriptMode {
     Debug,
     /// Open a prompt instead of running the script.
     Prompt,
-    /// The client is another tool that uses `store forks`. What would end a script is sent to it as
-    /// an error.
+    /// The client is another tool that has got its own copy of the test's machines from the command
+    /// `store forks`. A failure that would end a script is sent to this client as an error.
     Fork,
 }
 
@@ -105,7 +106,7 @@ fn is_end_of_stream(read: std::io::Result<usize>) -> bool {
 
 /// Returns the error with which a test fails if its client breaks the protocol.
 pub(crate) fn protocol_error(cause: impl Display) -> Error {
-    Error::failure(format!("the script sent nonsense: {cause}"))
+    Error::failure(format!("the script sent an invalid request: {cause}"))
 }
 
 /// Sends answers to a client. Any number of threads may use it at once. Each method takes the ID of
@@ -191,7 +192,7 @@ mod tests {
     fn an_invalid_or_oversized_request_fails_the_test() {
         for bytes in ["text\n", "{}\n", "{\"method\": \"input\", \"bytes\": 33554433}\n"] {
             let error = read(bytes.as_bytes()).err().unwrap();
-            assert!(error.message.starts_with("the script sent nonsense: "), "{error}");
+            assert!(error.message.starts_with("the script sent an invalid request: "), "{error}");
         }
     }
 

@@ -3,7 +3,7 @@
 //!
 //! `store_driver` is the client through which a test script makes calls to this crate. Its sources
 //! are embedded in the `store` binary. They are compiled to bytecode once and cached in the store,
-//! so that scripts and their forks start quickly.
+//! so that each Python process starts quickly.
 
 use std::fs;
 use std::io::{self, Read};
@@ -64,7 +64,7 @@ pub(crate) fn compile_client(job: &BuildJob<'_>) -> Result<StorePath> {
     Ok(object)
 }
 
-/// Returns a sandbox that runs `program` in the root file system of the test's script.
+/// Returns a sandbox that runs `program` in the root file system that has the test's Python.
 pub(crate) fn script_sandbox(job: &BuildJob<'_>, program: &str) -> Result<Sandbox> {
     let rootfs = SandboxRootfs::ReadOnly(materialise(job.store, &job.input("python")?)?);
     Ok(Sandbox::new(rootfs, program))
@@ -78,10 +78,12 @@ pub(crate) fn client_sandbox(context: &TestContext<'_>) -> Result<Sandbox> {
     Ok(sandbox)
 }
 
-/// Runs OCR on a screenshot for a client of `store forks`, whose own Python has no OCR.
+/// Runs OCR on a screenshot for a client of the command `store forks`. Such a client is another
+/// tool, such as pytest, which may have no OCR program.
 ///
-/// A screenshot can be read in several ways, such as with inverted colours, and `variant` counts
-/// those from 0. Returns `None` if there is no such variant, or if `timeout_seconds` has run out.
+/// A screenshot can be read in several ways, such as with inverted colours, and `variant` is the
+/// index of one such way. Returns `None` if there is no such variant, or if `timeout_seconds` has
+/// run out.
 pub(crate) fn recognise_text(
     context: &TestContext<'_>,
     png: Vec<u8>,

@@ -3,8 +3,12 @@
 //! A test's result is a directory. [`TestReport::write`] puts three files into it: `report.json`, which is
 //! the serialised [`TestReport`], `junit.xml` for CI systems, and `index.html` for people.
 //!
-//! A test runs its `testScript` first. It may then have cases, each of which continues from that state
-//! with further steps of script. A case has a report of its own, and an entry in the test's report.
+//! A test runs its `testScript` first. It may then have *cases*. A case is one scenario, which
+//! continues from that state with further pieces of Python, called *steps*. A case has a report of
+//! its own, and an entry in the test's report.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. An *event* is the record of one hit.
 
 mod cases;
 mod combined;
@@ -97,7 +101,8 @@ pub struct TestReport {
     pub(crate) history: Option<PassHistory>,
 }
 
-/// Identifies the recorded failures that would make a cached pass untrustworthy.
+/// Says where to look in the store's failure history for failures of the same inputs. If there is
+/// such a failure, a cached pass cannot be trusted.
 ///
 /// It is stored with the pass, so that a host without the test's inputs can still check the pass.
 #[derive(Clone, Serialize, Deserialize)]
@@ -123,8 +128,8 @@ pub struct ScriptFailure {
     /// The source code on that line.
     #[serde(rename = "text")]
     pub source_line: Option<String>,
-    /// The position of that line in the user's files. Only the `store` command knows it, so the
-    /// report in a test's result lacks it.
+    /// The position of that line in the user's files. The command line adds it after the test has
+    /// run, so the report in a test's result lacks it.
     #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
     pub location: Option<String>,
 }

@@ -1,8 +1,12 @@
 //! Collects the result of each case while a test's branches run, and caches the passes.
 //!
-//! A branch is one network of machines and one Python process. It hands over its [`BranchOutput`]
-//! whenever cases end. When all branches are done, the results are assembled into the test's
-//! output.
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python. Cases may share steps.
+//! `testScript` alone counts as a case too, the *setup case*.
+//!
+//! A *branch* is one network of machines and one Python process, which run some of a test's cases.
+//! A branch hands over its [`BranchOutput`] whenever cases end. When all branches are done, the
+//! results are assembled into the test's output.
 
 mod assembly;
 mod cache;
@@ -35,8 +39,8 @@ pub(crate) struct ResultCollector<'a> {
     records: Mutex<BTreeMap<usize, CaseRecord>>,
 }
 
-/// The result of one case. If the case is repeated, this is its first failed run, or else its first
-/// run.
+/// The result of one case. If the case is repeated with `--repeat`, this is its first failed run,
+/// or else its first run.
 #[derive(Default)]
 struct CaseRecord {
     report: TestReport,
@@ -58,7 +62,8 @@ pub(crate) struct StepFailure {
     /// The failure as a report shows it.
     pub details: ScriptFailure,
     pub step: usize,
-    /// Is `false` if only the case has failed, and the step may be fine for other cases.
+    /// Is `false` if only the case has failed, for example by exceeding its timeout. The step may
+    /// then still pass for other cases.
     is_step_to_blame: bool,
     /// The latest snapshot before the step.
     pub fork_point: Option<Arc<ForkPoint>>,
@@ -96,8 +101,8 @@ impl<'a> ResultCollector<'a> {
         Self { context, cache: CaseCache::new(context), records: Mutex::default() }
     }
 
-    /// Adds the result of `runs`, which have ended together in one branch, or have met a failure
-    /// there.
+    /// Adds the result of `runs`, each of which is one execution of a case. They have all ended, or
+    /// all failed, at the same point of one branch.
     pub(crate) fn add(
         &self,
         runs: &[CaseRun],
@@ -225,9 +230,9 @@ impl<'a> ResultCollector<'a> {
         Ok(())
     }
 
-    /// Skips those of `runs` that have no result, because the test has ended early. `reason` is an
-    /// interrupt, a host fault or the global timeout, and fails the test unless a case has failed
-    /// already.
+    /// Marks the runs that have no result as skipped, because the test has ended early. `reason` is
+    /// an interrupt, a fault of the host or the global timeout. It becomes the test's failure
+    /// unless a case has failed already.
     pub(crate) fn skip_unfinished(&self, runs: &[CaseRun], reason: Error) {
         let mut records = self.records.lock();
         let mut failures = records.values().filter_map(|record| record.failure.as_ref());

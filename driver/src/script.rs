@@ -1,8 +1,12 @@
 //! Runs a test's script in a sandbox, with a Python from the store.
 //!
-//! The script makes its calls on a socket, where [`crate::server`] answers them. For each step, the
-//! script also writes a *replay record* of its calls and their answers. A snapshot holds those
-//! records, so that the Python of a fork can rebuild its variables without touching the machines.
+//! The script makes its calls on a socket, where [`crate::server`] answers them.
+//!
+//! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+//! scenarios (*cases*) that follow it. For each step, the script also writes a *replay record* of
+//! its calls and their answers. A snapshot holds the machines and those records, but not the Python
+//! process. After a restore, a new Python process *replays* the earlier steps: it runs them again
+//! with the recorded answers. That rebuilds its variables without touching the machines.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -31,9 +35,9 @@ use crate::server::{self, NextStepHandler, ScriptEnd};
 /// The directory at the top of the sandbox in which the script saves files for the test's result.
 const SAVED_FILES_DIRECTORY: &str = "out";
 /// The directory at the top of the sandbox that holds the replay records, each named by its step's
-/// depth.
+/// *depth*, which is the number of steps before that step.
 const REPLAY_DIRECTORY: &str = "journal";
-/// The descriptor on which the script finds its socket to the driver.
+/// The descriptor on which the script finds its socket to this process.
 const CONNECTION_FD: i32 = 3;
 /// The descriptors on which a script with a prompt finds the user's standard input, output and
 /// error.
@@ -58,8 +62,8 @@ pub(crate) struct ScriptProcess {
 }
 
 impl ScriptProcess {
-    /// Starts Python, which then waits for [`Self::serve`]. It can read the store objects that the
-    /// script mentions.
+    /// Starts Python, which then waits for [`Self::serve`]. Python can read the store objects whose
+    /// paths occur in the script.
     pub(crate) fn start(
         context: &TestContext<'_>,
         mode: ScriptMode,
@@ -116,8 +120,9 @@ impl ScriptProcess {
 
     /// Answers the script's calls until the script ends.
     ///
-    /// The script first lints the path to each of `lint_steps`. It then replays all steps up to and
-    /// including `replay_up_to`, or without such a step, runs `testScript`.
+    /// For each step in `lint_steps`, Python first checks that step and the steps before it for
+    /// mistakes. Python then replays all steps up to and including `replay_up_to`. If that is
+    /// `None`, it runs `testScript`.
     pub(crate) fn serve(
         &self,
         network: &TestNetwork<'_>,
@@ -131,8 +136,8 @@ impl ScriptProcess {
             return Ok(end);
         }
         let status = self.process.wait_timeout(EXIT_TIMEOUT);
-        let status = status.map_or("it runs on".into(), |status| status.to_string());
-        let error = Error::failure(format!("Python left before the script's end ({status})"));
+        let status = status.map_or("it is still running".into(), |status| status.to_string());
+        let error = Error::failure(format!("Python disconnected before the script's end ({status})"));
         Ok(ScriptEnd::Failed { error, line: None })
     }
 
@@ -146,7 +151,7 @@ impl ScriptProcess {
         self.scratch.join(SAVED_FILES_DIRECTORY)
     }
 
-    /// Kills Python. The saved files exist until the result is dropped.
+    /// Kills Python. The script's saved files exist until the returned directory is dropped.
     pub(crate) fn stop(self) -> ScratchDirectory {
         drop(self.process);
         drop(self.terminal);

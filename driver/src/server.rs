@@ -2,7 +2,12 @@
 //!
 //! One thread reads the requests, and each call is answered on a thread of its own, so a script can
 //! have several calls open at once. The calls about the connection and the report are answered
-//! here, and those about machines in [`crate::calls`].
+//! here, and the calls about machines in [`crate::calls`].
+//!
+//! The command `store forks` gives other tools copies of a test's machines, called *forks*. A
+//! *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+//! scenarios (*cases*) that follow it. After a restore from a snapshot, Python *replays* the
+//! earlier steps with recorded answers.
 
 use std::collections::BTreeMap;
 use std::io::BufReader;
@@ -28,7 +33,8 @@ use crate::report::CallRecord;
 use crate::watches::WatchEnd;
 
 /// Answers the call `next`, with which the script ends a step and asks for the next one. Its
-/// argument is the script's reason why a fork could not replay the finished step, if there is one.
+/// argument is the script's reason why the finished step could not be replayed, if it has such a
+/// reason.
 pub(crate) type NextStepHandler<'a> = &'a mut dyn FnMut(Option<String>) -> Result<Value>;
 
 /// How a script has ended. `line` is the line of the script that is to blame.
@@ -45,8 +51,8 @@ pub(crate) enum ScriptEnd {
         line: Option<usize>,
         position: usize,
     },
-    /// While the script replayed the step at this depth, it made other calls than in the original
-    /// run.
+    /// While the script replayed the step that has `depth` steps before it, it made other calls
+    /// than in the original run.
     ReplayDiverged {
         depth: usize,
         reason: String,
@@ -67,8 +73,8 @@ impl ScriptEnd {
 
 /// Answers requests until the client finishes or the test fails, and then ends all open calls.
 ///
-/// `socket` needs a read timeout, at which the machines' health is checked. `description` is the
-/// answer to the call `describe`.
+/// `socket` needs a read timeout, because the machines are checked each time that a read returns.
+/// `description` is the answer to the call `describe`.
 pub(crate) fn serve(
     network: &TestNetwork<'_>,
     socket: &UnixStream,
@@ -151,8 +157,8 @@ impl CallServer<'_> {
             match ScriptCall::parse(&request.method, &request.params) {
                 Ok(ScriptCall::Flow(FlowCall::Finish { failure })) => return self.finish(failure),
                 Ok(ScriptCall::Flow(FlowCall::Next { obstacle })) => {
-                    // In a mode with a prompt, a failure has not ended the script. It must end it
-                    // now.
+                    // In a mode with a prompt, a failure does not end the script at once. But no
+                    // further step may start after a failure.
                     if let Some(failure) = self.failure.get() {
                         return Err(failure.error.clone());
                     }

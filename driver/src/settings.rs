@@ -1,5 +1,9 @@
 //! The options with which a command runs tests, and the form in which they are sent to a remote
 //! worker.
+//!
+//! A test runs its setup script, `testScript`, and then its scenarios, called *cases*. A case
+//! consists of *steps* of Python. A *fork* is a copy of a test's machines, restored from a
+//! snapshot. A *remote worker* is another host that runs tests for this one.
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::net::UnixListener;
@@ -13,9 +17,9 @@ use store_machine::Accelerator;
 /// The options that apply to all tests of one command.
 #[derive(Clone, Default)]
 pub struct TestSettings {
-    /// The executable of the agent, which machines run as their init.
+    /// The executable of the agent, which is our program that each machine runs as its init.
     pub agent: &'static [u8],
-    /// How QEMU runs guests. With `None`, KVM is used if a trial shows that it works.
+    /// How QEMU runs guests. With `None`, KVM is used if a trial boot shows that it works.
     pub accelerator: Option<Accelerator>,
     /// Ignore cached results, and the snapshots that earlier runs took after steps.
     pub rerun: bool,
@@ -40,8 +44,8 @@ pub struct TestSettings {
 #[derive(Clone, Debug, Default)]
 pub struct TestSelection {
     /// The names of the cases to run, for the tests of which only some cases are to run. The result
-    /// of such a test is not cached as a whole, so leave out a test if all of its cases are
-    /// selected.
+    /// of such a test is not cached as a whole. A test whose cases are all selected should
+    /// therefore have no entry here.
     pub cases: HashMap<StorePath, BTreeSet<String>>,
     /// The prefix of a test's lines of output, if it is to differ from the test's own name.
     pub labels: HashMap<StorePath, String>,

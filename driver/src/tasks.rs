@@ -1,6 +1,8 @@
 //! The units of work into which running a test's cases is divided.
 //!
-//! Steps and cases are identified by their indices in the test's [`CaseTree`].
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python. Steps and cases are identified
+//! by their indices in the test's [`CaseTree`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,13 +30,13 @@ pub(crate) struct CaseRun {
     pub attempt: u32,
 }
 
-/// A snapshot of a network at the end of a step, from which other branches can start.
+/// A snapshot of a network at the end of a step, from which other branches can start (*fork*).
 pub(crate) struct ForkPoint {
     pub step: usize,
     pub snapshot: Snapshot,
     /// Whether an earlier run of the test took the snapshot.
     pub is_cached: bool,
-    /// The nearest fork point at an earlier step, which is used if this one turns out to be
+    /// The nearest fork point at an earlier step, which is used if this snapshot turns out to be
     /// unusable.
     pub previous: Option<Arc<ForkPoint>>,
 }

@@ -1,4 +1,7 @@
 //! Fixtures that the unit tests of several modules share. None of them needs a store or a machine.
+//!
+//! A *case* is one scenario of a test, written as a list of *steps*, each of which is a piece of
+//! Python.
 
 use std::fs;
 use std::sync::Arc;
@@ -15,7 +18,7 @@ pub(crate) fn case_spec(name: &str, steps: &str, timeout: Option<u64>) -> CaseSp
     CaseSpec { name: name.into(), steps: steps.split(' ').map(String::from).collect(), timeout }
 }
 
-/// Builds a tree whose verdict keys depend only on the texts of the steps.
+/// Builds a tree whose cache keys depend only on the texts of the steps.
 pub(crate) fn tree_of_specs(test_script: &str, specs: &[CaseSpec]) -> CaseTree {
     let next_keys =
         |keys: &StepKeys, text: &str| Ok(StepKeys { verdict: keys.verdict.with(text), ..*keys });

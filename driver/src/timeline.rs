@@ -1,7 +1,11 @@
 //! Records what one branch of a test does and when, for the report.
 //!
-//! The timeline has an entry for each call of the script, the results of subtests, and a mark for
-//! events of watches. It also keeps the time that counts towards a case's timeout.
+//! A *branch* is one network of machines and one Python process, which run some of a test's cases.
+//! A *case* is one scenario of the test.
+//!
+//! The timeline has an entry for each call of the script, the results of subtests, and the events
+//! of *watches*, which are breakpoints that the script has set. It also keeps the time that counts
+//! towards a case's timeout.
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +18,7 @@ use crate::report::{CallRecord, SUBTEST_CALL, SubtestResult, TestOutcome, WatchE
 
 /// After this many entries, only failed calls are recorded, up to twice this number.
 const MAX_ENTRIES: usize = 100_000;
+/// Further events of watches are not recorded.
 const MAX_WATCH_EVENTS: usize = 5000;
 /// A longer subject of a call, such as a command, is cut off.
 const MAX_SUBJECT_CHARACTERS: usize = 4096;
@@ -30,7 +35,7 @@ struct TimelineState {
     elapsed_as_of: Instant,
 }
 
-/// The contents of a timeline at one moment. A step snapshot holds them.
+/// The contents of a timeline at one moment. A snapshot of the network holds them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct TimelineRecord {
     pub elapsed: Duration,

@@ -3,7 +3,10 @@
 //! A *watch* observes a function or a source line in all of a machine's processes. Each time a
 //! process gets there is a *hit*, and a hit that is stored is an *event*. A watch may also *hold*
 //! the process, which stays stopped until the script resumes it. The record is kept on the host, so
-//! it outlasts a crash of the machine, and a step snapshot carries it to each fork.
+//! it outlasts a crash of the machine, and a snapshot of the network includes it.
+//!
+//! The hits come from the *agent*, which is our program inside the machine. It sends them in
+//! batches, called *updates*.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -28,8 +31,8 @@ const MAX_PROGRAMS: usize = 256;
 /// The offset of the guest's clock is estimated from this many of the latest updates.
 const CLOCK_SAMPLES: usize = 32;
 
-/// The watches of one machine, shared between the script's calls and the thread that hears the
-/// agent.
+/// The watches of one machine, shared between the script's calls and the thread that reads the
+/// agent's messages.
 pub(crate) struct MachineWatches {
     clock: Arc<NetworkClock>,
     /// Is notified when an event arrives or a watch ends.
@@ -69,18 +72,20 @@ pub(crate) struct TrackedWatch {
     pub place: String,
     /// The expressions whose values each event has.
     pub captures: Vec<String>,
-    /// What a probe needs to know about the addresses at which the watch holds a process.
+    /// What gdb needs to know about the addresses at which the watch holds a process.
     pub stops: DebuggerStopInfo,
     pub has_condition: bool,
     /// Whether the watch ends at its first hit.
     pub once: bool,
     /// `None` while further events can come.
     pub end: Option<WatchEnd>,
-    /// Counts all hits, including lost ones unless a condition might have excluded those.
+    /// Counts all hits. Lost hits count only if the watch has no condition, because it is unknown
+    /// whether the condition held for them.
     pub hit_count: u64,
     /// Counts the hits that have no event, because they came too fast or were too many.
     pub lost_count: u64,
-    /// Their times are nanoseconds on the network's clock.
+    /// The stored hits. Their times are nanoseconds on the clock that all machines of the network
+    /// share.
     pub events: Vec<Hit>,
     /// The memory that `events` takes.
     pub event_bytes: usize,

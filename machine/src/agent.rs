@@ -1,9 +1,9 @@
-//! The host's end of the connection to a machine's agent, which is the machine's init process and
-//! command server.
+//! The host's end of the connection to a machine's agent, which is our program inside the machine.
+//! The agent is the machine's first process, and carries out the host's requests.
 //!
-//! One thread writes the requests. Another reads the events, and passes each to the pending request
-//! that it answers or to the machine's [`Observer`]. No function here waits for the machine without
-//! a timeout, because the machine is not trusted.
+//! One thread writes the requests. Another thread reads the agent's messages, called *events*, and
+//! passes each event to the pending request that it answers or to the machine's [`Observer`]. No
+//! function here waits for the machine without a timeout, because the machine is not trusted.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -41,8 +41,8 @@ pub struct AgentClient {
 /// The state that the client shares with its two threads.
 #[derive(Default)]
 struct AgentClientState {
-    /// The channel for the replies to each pending request, by the request's ID. `None` in
-    /// a channel is no reply, and only wakes the thread that waits for one.
+    /// The channel for the replies to each pending request, by the request's ID. `None` in a
+    /// channel carries no reply, and only wakes the waiting thread.
     calls: Mutex<HashMap<u32, SyncSender<Option<AgentReply>>>>,
     /// Set if the guest broke the protocol, or a request could not be sent.
     fault: OnceLock<String>,
@@ -66,8 +66,8 @@ pub(crate) struct SavedConnection {
     unread: Vec<u8>,
     has_greeted: bool,
     next_id: u32,
-    /// The IDs of the pending requests. They are cancelled after a restore, because nothing waits
-    /// for them there.
+    /// The IDs of the pending requests. A restore cancels these requests, because no thread of the
+    /// new client waits for them.
     open: Vec<u32>,
 }
 
@@ -86,7 +86,8 @@ pub enum AgentReply {
 }
 
 impl AgentClient {
-    /// Starts the threads for a connection. `state` is the default for a machine that is booting.
+    /// Starts the threads for a connection. `state` comes from a snapshot, or is the default value
+    /// for a machine that is booting.
     pub(crate) fn connect(
         socket: UnixStream,
         state: SavedConnection,
@@ -139,10 +140,11 @@ impl AgentClient {
     /// Waits until no data is moving on the connection to a frozen machine, and returns the
     /// connection's state. `guest_end` is a duplicate of the other end of the socket.
     ///
-    /// A restored machine gets a new socket. So every byte must be inside the guest, in the result,
-    /// or already processed. Otherwise the restored machine would lose its position in the stream.
+    /// A restored machine gets a new socket, so the bytes in the old socket would be lost, and
+    /// messages would be cut in two. Every byte must therefore have been read by the guest, have
+    /// been processed by the host, or be in the returned state.
     pub(crate) fn save_state(&self, guest_end: &UnixStream) -> Result<SavedConnection> {
-        // No request is written before the greeting.
+        // The writing thread holds all requests back until the agent has sent `Event::Hello`.
         let is_written = || !self.has_greeted() || self.shared.unsent.load(Ordering::SeqCst) == 0;
         if !wait_until(SNAPSHOT_TIMEOUT, is_written) {
             return Err(Error::failure("an agent has not read the requests that were sent to it"));
@@ -187,7 +189,8 @@ impl AgentClient {
         self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
     }
 
-    /// Returns why the connection is unusable, unless the reason is that the machine has stopped.
+    /// Returns how the protocol was broken, if it was. A connection that has only closed because
+    /// the machine has stopped has no fault.
     pub(crate) fn fault(&self) -> Option<&str> {
         self.shared.fault.get().map(String::as_str)
     }

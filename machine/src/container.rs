@@ -1,7 +1,9 @@
-//! The back end that runs machines as containers. A container has the same root file system and the
-//! same agent as a guest, but runs in namespaces of the host's kernel.
+//! The back end that runs machines as containers. A container runs in namespaces of the host's
+//! kernel. It has the same root file system as a QEMU guest would have, and the same *agent*: our
+//! program that is a machine's first process and carries out the host's requests.
 //!
-//! Each container has a supervisor process, which sets up its mounts and starts each of its boots.
+//! Each container has a *supervisor*: a process on the host that sets up the container's mounts and
+//! starts each of its boots. The supervisor is the agent's executable in another mode.
 
 mod bridge;
 mod host;
@@ -46,8 +48,8 @@ pub struct UnpackedRootfs {
 impl Containers {
     /// Prepares to run the machines in `manifests`, and fails if this host cannot run one of them.
     ///
-    /// `agent` is the agent's executable. `unpack` unpacks a root file system. Its second argument
-    /// is the user who must own the files, or `None` for the current user.
+    /// `agent` is the agent's executable. `unpack` unpacks a root file system. The second argument
+    /// of `unpack` is the ID of the user who must own the files, or `None` for the current user.
     pub fn new(
         store: Arc<Store>,
         agent: &[u8],
@@ -64,7 +66,8 @@ impl Containers {
                 unpacked.insert(root.clone(), unpack(root, users.owner())?);
             }
         }
-        // Each container takes about a dozen descriptors, and a test may have hundreds.
+        // Each container takes about a dozen file descriptors, and a test may have hundreds of
+        // containers.
         let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         Ok(Self { store, program: sealed_memfd(agent).context("load the agent")?, users, unpacked })

@@ -1,4 +1,7 @@
 //! A machine's disks, and the saving of a machine's disks and RAM into a snapshot.
+//!
+//! A snapshot holds one *image* for each machine: the contents of that machine's disks and RAM. A
+//! machine is *frozen* while it is paused for a snapshot.
 
 use std::fs::File;
 
@@ -18,16 +21,17 @@ pub struct Disks {
     /// The temporary directory that holds the disk files, and which QEMU may write to.
     pub(crate) directory: ScratchDirectory,
     /// The disk files. They are opened before QEMU runs, because QEMU could replace them with
-    /// links.
+    /// symbolic links to the host's files.
     pub(crate) files: Vec<File>,
-    /// A container has no disk files. Its supervisor holds its disk, which cannot be saved.
+    /// A container has no disk files. Its disk is a tmpfs that this process on the host keeps
+    /// mounted, and that cannot be saved.
     pub(crate) supervisor: Option<SupervisorClient>,
 }
 
 impl Disks {
-    /// Adds the image `name` to a snapshot. It holds the disks and, if the machine is running, its
-    /// RAM and the state of its devices. A running `machine` must be frozen. The image may share
-    /// data with `base`.
+    /// Adds the image `name` to a snapshot. The image holds the disks and, if the machine is
+    /// running, its RAM and the state of its devices. A running `machine` must be frozen. The image
+    /// may share data with `base`.
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,

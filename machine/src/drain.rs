@@ -13,7 +13,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 /// How long [`DrainableReader::drain`] waits, so that a writer which never stops cannot block it
 /// for ever.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a snapshot waits for data in flight. After that, no snapshot is taken.
+/// How long a snapshot waits for data in flight. If the data has not been read by then, the
+/// snapshot fails.
 pub(crate) const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 2 } else { 10 });
 
 /// The reading end of a pipe or a socket.
@@ -44,7 +45,8 @@ impl DrainableReader {
     pub(crate) fn drain_within(&self, timeout: Duration) -> bool {
         let ReaderState { source, is_idle } = &*self.0;
         // The order of the checks matters: the reading thread marks itself as busy before it takes
-        // any data.
+        // any data. So if the pipe is empty and the thread is then still idle, no data is being
+        // processed.
         let is_drained = || {
             rustix::io::ioctl_fionread(source).is_ok_and(|count| count == 0)
                 && is_idle.load(Ordering::SeqCst)

@@ -1,8 +1,9 @@
 //! Runs machines, and connects them with a virtual Ethernet [`Switch`].
 //!
 //! A [`Backend`] runs each machine either as a QEMU guest ([`Qemu`]) or as a container
-//! ([`Containers`]). Every machine runs the agent, which the host sends requests to. This crate
-//! knows nothing about the Nix language or about test reports.
+//! ([`Containers`]). Every machine runs the *agent*, our program that is the machine's first
+//! process and carries out the host's requests. A [`Manifest`] describes a machine's hardware and
+//! configuration. This crate knows nothing about the Nix language or about test reports.
 
 mod agent;
 mod console;
@@ -35,8 +36,8 @@ const AGENT_LOSS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A way of running machines.
 pub trait Backend: Send + Sync {
-    /// Does part of the work of [`Self::launch`] in advance. Errors are ignored, because the launch
-    /// meets them again.
+    /// Does part of the work of [`Self::launch`] in advance. Errors are ignored, because `launch`
+    /// will report the same errors.
     fn warm_up(&self, manifest: &Manifest);
 
     /// Creates a machine's disks, either empty or from a snapshot's image.
@@ -51,7 +52,7 @@ pub struct LaunchOptions<'a> {
     pub manifest: &'a Manifest,
     pub disks: Arc<Disks>,
     /// Restore the RAM and the devices from this image instead of booting. The machine then starts
-    /// frozen.
+    /// frozen; see [`Machine::set_frozen`].
     pub from: Option<&'a MachineImage>,
     /// Boot through firmware from the additional disk with this index, instead of from the
     /// manifest's kernel.
@@ -132,13 +133,16 @@ impl StopReason {
 pub trait Observer: Send + Sync {
     fn console(&self, _bytes: &[u8]) {}
     fn journal(&self, _entry: &JournalEntry) {}
+    /// Receives the output of a *job*, which is a background program that the machine's
+    /// configuration declares and that the agent runs.
     fn job_output(&self, _job: &str, _bytes: &[u8]) {}
     fn job_ended(&self, _job: &str, _status: i32) {}
     /// Receives a piece of an encoded coverage dump. An empty piece ends the dump.
     fn coverage_chunk(&self, _chunk: &[u8]) {}
     /// Receives a sanitizer's report.
     fn finding(&self, _text: &str) {}
-    /// Receives the hits of watches.
+    /// Receives the hits of *watches*, which are breakpoints that a test script has set in the
+    /// machine's programs.
     fn watch_update(&self, _update: store_agent::monitoring::WatchUpdate) {}
 
     /// Is called when [`Machine::next_event`] has a new QMP event.
@@ -151,7 +155,7 @@ struct NullObserver;
 impl Observer for NullObserver {}
 
 /// Creates the command that gives a restored machine fresh entropy, so that its random numbers
-/// differ from those of other restores.
+/// differ from those of other machines that were restored from the same snapshot.
 pub fn reseed() -> Result<AgentCommand> {
     let mut entropy = [0; 32];
     let flags = rustix::rand::GetRandomFlags::empty();

@@ -1,8 +1,9 @@
 //! The back end that runs machines as QEMU guests.
 //!
 //! QEMU runs in a sandbox, and can reach only the descriptors and directories that it is given. A
-//! guest reads its root file system and the store over virtio-fs, from a file system server in this
-//! process.
+//! guest reads its root file system and the store over virtio-fs, from the *exporter*, which is a
+//! file system server in this process. The host controls a guest through the *agent*, our program
+//! that is the guest's first process.
 
 mod accelerator;
 mod arguments;
@@ -55,7 +56,7 @@ pub enum Accelerator {
 
 impl Qemu {
     /// Creates the back end, and returns which accelerator it uses and why. If none is `requested`,
-    /// it uses KVM provided that a trial boot of `boot_image` works.
+    /// it uses KVM provided that a trial boot of `boot_image`, a kernel with its initramfs, works.
     pub fn new(
         store: Arc<Store>,
         exporter: Arc<Exporter>,
@@ -179,7 +180,8 @@ impl Backend for Qemu {
         }
         if boots_from_disk {
             for (name, text) in arguments::credentials(boot_image) {
-                // An earlier QEMU could have left a link here, which the write would follow.
+                // The QEMU of an earlier boot is not trusted. It could have left a symbolic link
+                // here, which the write would follow.
                 files::remove(&directory.join(name))?;
                 fs::write(directory.join(name), text).path_context("write", directory.path())?;
                 sandbox.args(arguments::credential(name));

@@ -57,8 +57,9 @@ struct SwitchState {
     delivered: HashMap<(MachineId, MachineId, Packet), u64>,
     /// The sequence number of the latest delivery.
     delivery_count: u64,
-    /// The packet headers that were seen on their way to a router with both end machines
-    /// recognisable. The faults between those machines are not applied again on the last hop.
+    /// The headers of routed packets whose sending and receiving machines were both known from
+    /// their IP addresses on the hop to the router. The faults between those two machines were
+    /// applied on that hop, and must not be applied again on the last hop.
     routed: HashSet<Packet>,
     capture: Option<PacketCapture>,
     /// The machines that receive no frames until they send one. See
@@ -123,13 +124,14 @@ impl Switch {
     }
 
     /// Delivers no frames to a booting machine, so that its state does not depend on other machines
-    /// and can be cached. The isolation ends when the machine sends a frame, other than those that
-    /// a kernel sends unprompted.
+    /// and its snapshot can be reused. The isolation ends when the machine sends a frame, other
+    /// than those that a kernel sends unprompted.
     pub fn isolate_during_boot(&self, machine_id: MachineId) {
         self.0.lock().isolated.insert(machine_id);
     }
 
-    /// Ends a machine's isolation. Returns whether the isolation has certainly lasted until now.
+    /// Ends a machine's isolation. Returns true only if the machine was still isolated, and none of
+    /// its frames is waiting to be forwarded.
     pub fn end_isolation(&self, machine_id: MachineId) -> bool {
         let is_drained = self.drain(Some(machine_id)).is_ok();
         self.0.lock().isolated.remove(&machine_id) && is_drained
@@ -232,7 +234,8 @@ impl SwitchState {
         let packet = Packet::parse(frame.bytes());
         let owner = |address| self.ip_owners.get(&address).copied().flatten();
         // `sender` and `receiver` are the machines of this hop. `origin` and `target` own the
-        // packet's IP addresses, and differ from those if the packet is being routed.
+        // packet's IP addresses, and differ from `sender` and `receiver` if the packet is being
+        // routed.
         let origin = packet.and_then(|packet| owner(packet.source)).unwrap_or(sender);
         let target = packet.and_then(|packet| owner(packet.destination));
         let known =
@@ -246,7 +249,8 @@ impl SwitchState {
                 continue;
             }
             // The faults between a routed packet's origin and target apply once, on the first hop
-            // that shows both. If NAT rewrites the packet's destination, that is the last hop.
+            // on which the packet has the addresses of both. If NAT rewrites the packet's
+            // destination, only the last hop has both addresses.
             let ends = match (packet, target) {
                 (Some(packet), Some(target)) if origin == sender && target != receiver => {
                     self.routed.insert(packet);

@@ -3,6 +3,8 @@
 //!
 //! A binary and its debug information are parsed on the host, so a machine needs no debugger. A
 //! file is read from the store if it is there, and is otherwise copied out of the machine.
+//!
+//! The files are found and copied by the *agent*, which is our program inside the machine.
 
 use std::fs::{self, File};
 use std::io::Write;

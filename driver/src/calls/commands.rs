@@ -95,7 +95,7 @@ pub(super) fn import_junit(call: &MachineCall<'_>, path: &str) -> CallResult {
     let command = format!("cat -- {}", shell_quote(path));
     let run = CommandRunner::new(call).hidden().run_expecting(&command, ExpectedStatus::Success)?;
     let tests = SubtestResult::import(&format!("{}: {path}", call.node.name()), &run.stdout)
-        .map_err(|reason| call.machine_error(&format!("{path} is not JUnit's XML: {reason}")))?;
+        .map_err(|reason| call.machine_error(&format!("{path} is not a JUnit XML file: {reason}")))?;
     if tests.is_empty() {
         return Err(call.assertion_error(&format!("{path} has no tests")));
     }
@@ -109,8 +109,9 @@ pub(super) fn shell_quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// Gives the script the standard output that it does not have yet. The result is that output, or an
-/// empty string if the script has asked for binary messages.
+/// Gives the script the part of the standard output that has not been sent yet. If the script has
+/// asked for binary messages, the output is sent in those, and the result is an empty string.
+/// Otherwise the result is the output.
 fn deliver_output(call: &MachineCall<'_>, parameters: &CommandParameters, run: &ShellRun) -> Value {
     if !parameters.stream {
         return String::from_utf8_lossy(&run.stdout).into();
@@ -145,7 +146,8 @@ enum StdoutMode {
 }
 
 impl<'a> CommandRunner<'a> {
-    /// Creates a runner that collects the output, and shows it unless the call is quiet.
+    /// Creates a runner that collects the output, and shows it unless the script has marked the
+    /// call as quiet.
     pub(super) fn new(call: &'a MachineCall<'a>) -> Self {
         Self {
             call,
@@ -230,8 +232,10 @@ impl<'a> CommandRunner<'a> {
         }
     }
 
-    /// Runs a command once. Its status is no error, with one exception: if the command is expected
-    /// to fail, it must not fail merely because a part of it could not be run.
+    /// Runs a command once. An unexpected exit status is returned, and is not an error.
+    ///
+    /// It is an error if the command is expected to fail, but has failed only because a part of it
+    /// could not be run, such as a missing program.
     pub(super) fn run(
         self,
         command: &str,
@@ -242,7 +246,7 @@ impl<'a> CommandRunner<'a> {
         let line = if expects_failure { not_run::with_detection(command) } else { command.into() };
         if line.len() > MAX_COMMAND_BYTES || line.contains('\0') {
             return Err(
-                call.machine_error("a command has to be shorter than 128 KiB, and have no NUL")
+                call.machine_error("a command must be shorter than 128 KiB, and contain no NUL byte")
             );
         }
         let log = &call.node.log;

@@ -20,12 +20,13 @@ pub(super) fn press_keys(
 ) -> CallResult {
     require_screen(call)?;
     let delay = Duration::try_from_secs_f64(delay_seconds.unwrap_or(0.0)).unwrap_or_default();
-    // A system that has booted from its own disk may have no agent.
+    // The agent is our program inside the machine. A system that the test has installed on a disk
+    // may not run it.
     let has_agent = call.node.state().boot_disk.is_none();
     for key in keys {
         call.use_device(|machine| machine.press(&key))?;
-        // The keyboard drops keys if the guest is too slow. An answer to a ping shows that it keeps
-        // up.
+        // The keyboard drops keys if the guest is too slow. The agent's answer to a ping shows that
+        // the guest keeps up.
         if has_agent {
             call.network.agent(call.node).send(AgentCommand::Ping, Deadline::after(KEY_TIMEOUT))?;
         }
@@ -42,8 +43,9 @@ pub(super) fn screenshot(call: &MachineCall<'_>) -> CallResult {
     Ok(Value::Null)
 }
 
-/// Answers `read_console`. It waits until the console or the journal has text after `position`,
-/// sends that text as the call's output, and returns the position after it.
+/// Answers `read_console`. The machine's console output and its systemd journal are kept as one
+/// text. This waits until that text extends past the byte offset `position`, sends the new text as
+/// the call's output, and returns the offset of its end.
 pub(super) fn read_console(call: &MachineCall<'_>, position: usize) -> CallResult {
     let new_text = call.network.watchdog.wait_for_change(call.deadline, || {
         let (text, end) = call.node.log.read_transcript(position);

@@ -1,7 +1,9 @@
 //! The script's call `wait_for_events`, which waits for the events of one or more watches.
 //!
-//! A watch observes a place in a program, and has an event each time a process gets there. The
-//! watches of one wait may be on different machines. Each event is returned by only one wait.
+//! A *watch* is a breakpoint on a function or a source line (its *place*) in a program on a
+//! machine. Each time that a process gets there is a *hit*, and an *event* is the record of one
+//! hit. The watches of one wait may be on different machines. Each event is returned by only one
+//! wait.
 
 use std::time::Duration;
 
@@ -78,7 +80,7 @@ fn try_answer(
                     WatchEnd::Refused | WatchEnd::Removed => "the watch has been removed",
                     WatchEnd::HitOnce => "the watch was for one hit",
                     WatchEnd::MachineOff => {
-                        "the machine has gone off, and the watch has ended with that"
+                        "the machine has gone off, which has ended the watch"
                     }
                 };
                 format!("no further event can come at {}: {reason}", awaited[position].name())
@@ -96,7 +98,8 @@ fn try_answer(
 #[derive(Clone, Copy)]
 enum AwaitedEventState {
     Pending,
-    /// `number` is the event's index among those of its watch.
+    /// `number` is the event's index among the events of its watch. `time` is in nanoseconds, on a
+    /// clock that all machines share.
     Arrived {
         number: usize,
         time: u64,
@@ -219,7 +222,8 @@ impl AwaitedEvent<'_> {
         self.with_watch(|watch| format!("{} on {}", watch.place, self.node.name()))
     }
 
-    /// Names the watch, and says what it has seen instead of the event.
+    /// Names the watch, and says what the watch has seen so far, to explain why the event is
+    /// missing.
     fn explain_absence(&self) -> String {
         let seen = self.with_watch(|watch| {
             if watch.lost_count > 0 {

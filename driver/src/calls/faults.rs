@@ -1,8 +1,8 @@
-//! The calls of the script's object `net`, which add faults to the virtual switch and wait for
-//! packets.
+//! The calls of the script's object `net`, which wait for packets, and inject faults (lost or
+//! delayed frames) in the virtual switch between the machines.
 //!
 //! A fault applies to the frames between machines of different *groups*. Each group is a list of
-//! names.
+//! machines' names.
 
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ pub(super) fn delay(
     add_fault(context, groups, fault, FaultDirection::Both, &format!(": {ms} ± {jitter_ms} ms"))
 }
 
-/// Drops a share of the frames between the groups, from 0 to 1.
+/// Drops the fraction `share`, from 0 to 1, of the frames between the groups.
 pub(super) fn loss(context: &CallContext<'_>, groups: &[Vec<String>], share: f64) -> CallResult {
     check_range(context, "share", share, 1.0)?;
     add_fault(context, groups, Fault::Loss(share), FaultDirection::Both, &format!(": {share}"))

@@ -1,5 +1,8 @@
 //! What all of a script's calls on one machine have in common: a deadline, requests to the
 //! machine's agent, and errors that name the machine.
+//!
+//! The *agent* is our program inside each machine, which carries out the host's requests. A *node*
+//! is a machine's place in the network, and lasts through all of that machine's boots.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +31,7 @@ pub(super) struct MachineCall<'a> {
 }
 
 impl<'a> MachineCall<'a> {
-    /// The timeout starts now.
+    /// Creates a call whose `timeout` starts now.
     pub(super) fn new(
         context: &'a CallContext<'a>,
         node: &'a Arc<NetworkNode>,
@@ -49,7 +52,8 @@ impl<'a> MachineCall<'a> {
         command: AgentCommand,
         on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
     ) -> CallResult<RequestEnd> {
-        // With a short timeout, the script may be checking that a paused machine does not answer.
+        // A paused machine never answers, so the call fails at once. The exception is a call with a
+        // short timeout, with which the script may be checking exactly that.
         if self.node.is_paused() && self.timeout.is_none_or(|timeout| timeout >= DEFAULT_TIMEOUT) {
             return Err(
                 self.machine_error("it is paused, and so would never answer; resume() it first")
@@ -77,7 +81,7 @@ impl<'a> MachineCall<'a> {
     pub(super) fn perform(&self, command: AgentCommand) -> CallResult<()> {
         match self.request_status(command, |_| Ok(()))? {
             Some(_) => Ok(()),
-            None => Err(self.timeout_error("it was not done", "")),
+            None => Err(self.timeout_error("the request was not completed", "")),
         }
     }
 
@@ -95,7 +99,8 @@ impl<'a> MachineCall<'a> {
         self.context.set_input_target(Some(InputTarget { node: self.node.clone(), request_id }));
     }
 
-    /// Boots the machine again after it has gone off during the call, if that stop was expected.
+    /// Boots the machine again after it has gone off during the call, provided that the script has
+    /// asked for that stop or allowed it.
     pub(super) fn restart_machine(&self) -> Result<()> {
         self.node.check_expected_stop()?;
         power::start(self.network, self.node, self.context.open_call.line)
@@ -118,11 +123,11 @@ impl<'a> MachineCall<'a> {
         CallError::Assertion(format!("{}: {problem}", self.node.name()))
     }
 
-    /// Returns the error for a machine that has gone off during the call. It is fatal unless the
-    /// script has asked for that stop.
+    /// Returns the error for a machine that has gone off during the call. The error ends the test,
+    /// unless the script has asked for that stop.
     pub(super) fn went_off_error(&self) -> CallError {
         match self.node.check_expected_stop() {
-            Ok(()) => self.machine_error("it went off meanwhile"),
+            Ok(()) => self.machine_error("it went off during the call"),
             Err(error) => CallError::Fatal(error),
         }
     }
@@ -152,7 +157,7 @@ impl<'a> MachineCall<'a> {
     }
 
     /// Classifies the error of a virtual device. The script may catch it, unless the host is at
-    /// fault or the test has ended anyway.
+    /// fault or the test has already failed.
     fn device_error(&self, error: Error) -> CallError {
         if let Err(failure) = self.network.watchdog.check() {
             CallError::Fatal(failure)

@@ -1,9 +1,9 @@
 //! Distinguishes a command that has really failed from a command that could not be run at all.
 //!
 //! A test script that expects `curl` to fail has checked nothing if the machine has no curl. The
-//! exit status alone does not show that: with `pipefail`, `curl x | grep y` ends with grep's
-//! status. So the command gets a prelude that makes bash report such problems, and its error
-//! messages are examined.
+//! exit status alone does not show that: even with `pipefail`, `curl x | grep y` ends with grep's
+//! status. So the command gets a prelude that makes bash report such problems, and this module
+//! examines the command's error messages.
 
 use std::fmt::{self, Display};
 
@@ -107,8 +107,8 @@ fn has_pipeline(command: &str) -> bool {
 }
 
 impl NotRunReason {
-    /// Examines a failed command's status and its error messages. Returns `None` if it has really
-    /// run.
+    /// Examines a failed command's status and its error messages. Returns `None` if the command has
+    /// really run.
     pub(super) fn detect(status: i32, messages: &str) -> Option<Self> {
         if let Some(program) = messages.lines().find_map(missing_program) {
             return Some(Self::MissingProgram(program.to_owned()));

@@ -39,8 +39,8 @@ pub(super) fn start(
     Ok(Value::Null)
 }
 
-/// Returns the index of the extra disk that has this name in the guest, or `None` for the name
-/// "store".
+/// Returns the index of the extra disk that has this name in the guest, such as "/dev/vdb". Returns
+/// `None` for the name "store", which stands for the normal boot.
 fn find_boot_disk(node: &NetworkNode, name: &str) -> CallResult<Option<usize>> {
     if name == "store" {
         return Ok(None);
@@ -78,7 +78,8 @@ pub(super) fn wait_for_shutdown(call: &MachineCall<'_>) -> CallResult {
     Ok(Value::Null)
 }
 
-/// Cuts the machine's power, after fetching the measurements that are still in its RAM.
+/// Cuts the machine's power, after fetching the measurements that are still in its RAM: coverage
+/// counters, and the hits of watches, which are the script's breakpoints.
 pub(super) fn crash(call: &MachineCall<'_>) -> CallResult {
     measurements::flush_watches(call.network, call.node)?;
     measurements::fetch_counters(call.network, call.node)?;
@@ -89,11 +90,12 @@ pub(super) fn crash(call: &MachineCall<'_>) -> CallResult {
 }
 
 pub(super) fn pause(call: &MachineCall<'_>) -> CallResult {
-    // A paused machine could not send its measurements at the end of the step.
+    // Coverage counters and the hits of watches are normally fetched when the current piece of the
+    // script ends. A paused machine could not send them then.
     measurements::flush_watches(call.network, call.node)?;
     measurements::fetch_counters(call.network, call.node)?;
     call.node.log.watches.table().reset_clock_offset();
-    // Frames for a paused machine wait in the switch, where a snapshot can save them.
+    // Frames for a paused machine wait in the virtual switch, where a snapshot can save them.
     call.network.switch.hold(&[call.node.machine_id]);
     call.use_device(|machine| machine.set_paused(true))?;
     call.node.state().is_paused = true;
@@ -115,7 +117,7 @@ pub(super) fn set_clock(call: &MachineCall<'_>, seconds_since_1970: f64) -> Call
         ));
     }
     let Ok(time) = Duration::try_from_secs_f64(seconds_since_1970) else {
-        return Err(call.machine_error("its clock starts in 1970"));
+        return Err(call.machine_error("its clock cannot be set to a time before 1970"));
     };
     call.perform(AgentCommand::SetClock(time))?;
     Ok(Value::Null)

@@ -1,9 +1,14 @@
-//! The script's calls `probe`, `backtrace` and `force_return`, which examine or change a process
-//! that a watch holds in a machine.
+//! The script's calls `probe`, `backtrace` and `force_return`, which examine or change a stopped
+//! process in a machine.
 //!
-//! Each call runs gdb once. gdb runs on the host, where it is fast, in a sandbox with the script's
-//! root file system. It executes `probes/probe.py`, and reaches the held thread through a
-//! [`gdb_stub`].
+//! A *watch* is a breakpoint that the script sets on a function or a source line. A watch can
+//! *hold* a thread that gets there, which keeps the thread stopped until the script resumes it. A
+//! *probe* is one gdb session on a held thread. The *agent*, our program inside the machine, reads
+//! and writes the thread's registers and memory.
+//!
+//! Each call runs gdb once. gdb runs on the host, where it is fast, in a sandbox with the same root
+//! file system as the script's Python. gdb executes `probes/probe.py`, and reaches the held thread
+//! through a [`gdb_stub`].
 
 mod gdb_stub;
 
@@ -58,7 +63,7 @@ pub(super) fn run(call: &MachineCall<'_>, parameters: &ProbeParameters) -> CallR
     let thread = HeldThread { call, hold };
     let (_, memory_map) = thread.request(HoldRequest::Begin)?;
     let answer = run_gdb(thread, &String::from_utf8_lossy(&memory_map), request);
-    // This has a deadline of its own, because the call's deadline may have passed.
+    // Ending the probe has a deadline of its own, because the call's deadline may have passed.
     let end = AgentCommand::Monitor(MonitorRequest::Hold(
         hold,
         HoldRequest::End { undo: answer.is_err() },

@@ -1,8 +1,9 @@
 //! The script's calls that wait for ports, files and services on a machine, and that control
 //! services.
 //!
-//! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is
-//! one of its services. Otherwise the agent is the machine's init, and runs the jobs itself.
+//! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is a
+//! systemd service. Otherwise the *agent*, our program inside the machine, is the machine's init
+//! and runs the jobs itself.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -39,7 +40,7 @@ pub(super) fn wait_for_port(
     let port = match port {
         PortParameter::Number(number) => number,
         PortParameter::Text(text) => {
-            text.parse().map_err(|_| call.machine_error(&format!("'{text}' is no port")))?
+            text.parse().map_err(|_| call.machine_error(&format!("'{text}' is not a port number")))?
         }
     };
     let open = state == PortState::Open;
@@ -149,8 +150,8 @@ fn wait_for_service(
     let condition = match find_agent_job(call, &name)? {
         Some(job) => Condition::Job { name: job.to_owned(), may_have_ended },
         None => {
-            // Until the script runs a command, the agent can trust the journal and need not ask
-            // systemd.
+            // The journal may lag behind a change that a command of the script has just made. Until
+            // the script runs a command, the agent can trust the journal, and need not ask systemd.
             let is_untouched = !call.network.has_run_commands.load(Ordering::Relaxed);
             Condition::Unit { name, user, is_untouched, may_have_ended }
         }
@@ -175,12 +176,12 @@ fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&
     }
     let jobs = &call.node.manifest.jobs;
     let others =
-        if jobs.is_empty() { "nor any".into() } else { format!("only {}", jobs.join(", ")) };
+        if jobs.is_empty() { "and the machine has no jobs".into() } else { format!("only {}", jobs.join(", ")) };
     Err(call.machine_error(&format!("there is no job '{name}', {others}")))
 }
 
-/// Has the agent wait for a condition, also across reboots. `problem` starts the message at a
-/// timeout.
+/// Has the agent wait for a condition. If the machine reboots, the wait starts again. `problem` is
+/// the start of the error message for a timeout.
 fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> CallResult {
     let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
     loop {

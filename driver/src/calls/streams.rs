@@ -1,5 +1,7 @@
 //! The script's calls that exchange bytes with a machine while they stay open: terminals and TCP
 //! connections. The script writes to such a call with the separate call `input`.
+//!
+//! The bytes pass through the *agent*, which is our program inside the machine.
 
 use std::time::Duration;
 
@@ -20,8 +22,8 @@ pub(crate) enum CallInput {
     Resize(TerminalSize),
 }
 
-/// Answers `input` and `resize`. The result says whether `receiver` has taken the input. It is
-/// `false` if that call has ended, in which case `receiver` may be `None`.
+/// Answers `input` and `resize`. The result says whether `receiver` has taken the input. The result
+/// is `false` if the receiving call has ended. `receiver` is `None` if that call is no longer open.
 pub(crate) fn send_input(
     context: &CallContext<'_>,
     receiver: Option<&OpenCall>,
@@ -30,7 +32,8 @@ pub(crate) fn send_input(
 ) -> CallResult {
     let Some(receiver) = receiver else { return Ok(false.into()) };
     let deadline = context.deadline(timeout);
-    // The receiving call may not have sent its request yet, such as while its machine boots.
+    // The receiving call may not have sent its request to the agent yet, for example while its
+    // machine boots.
     let target =
         context.network.watchdog.wait_for_change(deadline, || Ok(receiver.input_target.get()))?;
     let Some(Some(target)) = target else { return Ok(false.into()) };

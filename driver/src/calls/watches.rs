@@ -1,8 +1,11 @@
 //! The script's calls that add, read and remove a watch on a machine.
 //!
-//! A watch observes a function or a source line in all of the machine's processes, and may hold a
-//! process that gets there. The host plans the watch from the binary. The *monitor*, which is a
-//! part of the machine's agent, carries it out.
+//! A *watch* is a breakpoint on a function or a source line, in all of the machine's processes.
+//! Each time that a process gets there is a *hit*, and an *event* is the record of one hit. A watch
+//! may *hold* the process, which then stays stopped until the script resumes it.
+//!
+//! The host reads the binary to work out the addresses and the values to read. The *monitor* then
+//! carries the watch out. It is a process in the machine, which our agent there starts.
 
 use serde_json::{Value, json};
 use store_agent::AgentCommand;
@@ -93,7 +96,7 @@ pub(super) fn remove(call: &MachineCall<'_>, id: u32) -> CallResult {
     Ok(Value::Null)
 }
 
-/// Answers `resume_process`. It is no error if the event's process has been resumed already.
+/// Answers `resume_process`. It is not an error if the event's process has been resumed already.
 pub(super) fn resume_process(
     call: &MachineCall<'_>,
     watch: u32,
@@ -115,7 +118,7 @@ pub(super) fn find_hold(call: &MachineCall<'_>, event: WatchEventId) -> CallResu
     let hit = table.watches[event.watch as usize].events.get(event.number);
     if hit.is_none_or(|hit| hit.hold.is_none()) {
         return Err(
-            call.machine_error("that event has held no process; its watch needs suspend=True")
+            call.machine_error("that event did not suspend its process; its watch needs suspend=True")
         );
     }
     Ok(table.holds.get(&event).copied())

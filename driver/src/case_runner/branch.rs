@@ -1,8 +1,15 @@
-//! Runs one branch of a test from start to end, and hands its result to the collector.
+//! Runs one branch of a test from start to end, and hands its result to the test's
+//! `ResultCollector`.
 //!
-//! A branch is one network of machines and one Python process. It starts from a snapshot or from
-//! nothing, and runs steps until a case ends or a step fails. What happens between two steps is
-//! left to [`BranchCursor`].
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python.
+//!
+//! A *branch* is one network of machines and one Python process. It runs steps until a case ends or
+//! a step fails. What happens between two steps is left to [`BranchCursor`].
+//!
+//! A branch starts either with `testScript`, or from a snapshot after some step, which is called
+//! its *fork point*. A snapshot does not hold the Python process. So Python first *replays* the
+//! earlier steps: it runs them again, and gets the recorded answers to its calls.
 
 use std::sync::atomic::Ordering;
 
@@ -144,8 +151,8 @@ fn script_mode(context: &TestContext<'_>, task: &BranchTask) -> ScriptMode {
     }
 }
 
-/// Records a failure in the failure history, and adds to its message what the machines know about
-/// it. The machines must not have been stopped yet.
+/// Records a failure in the store's history of failed tests, and adds to its message whatever in
+/// the machines' logs may explain it. The machines must not have been stopped yet.
 fn examine_failure(
     network: &TestNetwork<'_>,
     end: &BranchEnd,
@@ -167,7 +174,8 @@ fn examine_failure(
         // The complete message is shown only after all other cases have ended.
         network.log.show(&format!("failed: {}", abbreviate(&error.message)));
     }
-    // A coverage counter or a watch that cannot be read must not cost the report of this failure.
+    // An error in collecting the coverage counters or the hits of the script's breakpoints must not
+    // prevent the report of this failure.
     if context.job.should_continue()
         && let Err(problem) = reporting::collect_measurements(network, end.step)
     {
@@ -178,7 +186,8 @@ fn examine_failure(
     Ok(if end.is_step_to_blame { failure } else { failure.blaming_only_the_case() })
 }
 
-/// Removes a snapshot that could not be restored, and queues the task again from the previous one.
+/// Removes a snapshot that could not be restored, and queues the task again, to start from the
+/// previous snapshot.
 fn retry_without_snapshot(
     runner: &CaseRunner<'_>,
     task: BranchTask,

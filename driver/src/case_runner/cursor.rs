@@ -1,9 +1,18 @@
 //! Moves a branch from one step of a test to the next.
 //!
-//! A branch is one network of machines and one Python process. Whenever Python has finished a step,
-//! it asks for the next. The [`BranchCursor`] then reports the cases that end here, takes a
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python. Cases that begin with the same
+//! steps share them. A *run* is one execution of a case, of which there are several with
+//! `--repeat`.
+//!
+//! A *branch* is one network of machines and one Python process. Whenever Python has finished a
+//! step, it asks for the next. The [`BranchCursor`] then reports the cases that end here, takes a
 //! snapshot if that is worthwhile, and leaves the cases that go on with other steps to new
 //! branches.
+//!
+//! A new branch starts from a snapshot, its *fork point*. A snapshot does not hold the Python
+//! process. So Python first *replays* the earlier steps with recorded answers, while the machines
+//! stay paused (*frozen*).
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,9 +32,9 @@ use crate::results::{BranchOutput, SavedFileSet, StepFailure};
 use crate::script::ScriptProcess;
 use crate::tasks::{BranchTask, CaseRun, ForkPoint, continuations};
 
-/// The entry of a step snapshot that lists the files which `testScript` has saved.
+/// The name of the file in a snapshot that lists the files which `testScript` has saved.
 const SETUP_FILES_ENTRY: &str = "inherited";
-/// The prefix of a branch's lines names at most this many cases.
+/// The label in front of each line that a branch prints names at most this many cases.
 const MAX_CASES_IN_LABEL: usize = 3;
 
 /// The position of a branch in the tree of steps.
@@ -45,7 +54,8 @@ pub(super) struct BranchCursor<'a> {
     is_running: bool,
     /// Whether `step` has run to its end without a failure.
     has_step_passed: bool,
-    /// The start of the work that no snapshot holds, and that a later run would have to repeat.
+    /// When the latest snapshot was taken or restored. A later run of the test would have to repeat
+    /// the work since then.
     unsaved_since: Instant,
     /// The files that `testScript` has saved. They are left out of the results of the cases.
     setup_files: SavedFileSet,
@@ -61,9 +71,9 @@ pub(super) struct BranchEnd {
     pub step: usize,
     /// Is `false` if the branch ended while it was being restored from its snapshot.
     pub was_running: bool,
-    /// Whether a failure of the branch is a failure of `step`. Otherwise only the branch's cases
-    /// have failed: they ran out of time before the step began or exceeded their own timeout, or a
-    /// machine was off at their end.
+    /// Whether a failure of the branch is a failure of `step`. This is false if only the branch's
+    /// cases have failed, for one of three reasons: the time ran out before the step began, a case
+    /// exceeded its own timeout, or a machine was off when the case ended.
     pub is_step_to_blame: bool,
     pub output: BranchOutput,
 }
@@ -167,7 +177,8 @@ impl<'a> BranchCursor<'a> {
     }
 
     /// Does all that is due when a step has passed, and returns whether any run has a further step.
-    /// If none has, the caller of the script reports the runs after it has stopped the machines.
+    /// If no run has a further step, `branch::run` reports the runs after it has stopped the
+    /// machines.
     fn finish_step(&mut self, fork_obstacle: Option<String>) -> Result<bool> {
         let network = self.network;
         let leads_to_prompt = self.task.prompt_at.is_some();
@@ -260,7 +271,8 @@ impl<'a> BranchCursor<'a> {
         self.report_runs(runs, failure)
     }
 
-    /// Hands a copy of the branch's output so far to the collector, as the result of `runs`.
+    /// Hands a copy of the branch's output so far to the `ResultCollector`, as the result of
+    /// `runs`.
     fn report_runs(&self, runs: &[CaseRun], failure: Option<StepFailure>) -> Result<()> {
         if runs.is_empty() {
             return Ok(());
@@ -296,7 +308,9 @@ impl<'a> BranchCursor<'a> {
         if self.do_runs_diverge() || (has_next_step && self.context.settings.debug) {
             return true;
         }
-        // Cases that are cached or not selected in this run may part here too.
+        // A later run can use a snapshot if other cases, which are cached or not selected now,
+        // continue differently from here. A snapshot also pays if repeating the work since the last
+        // snapshot would take longer than saving and restoring.
         self.is_snapshot_cacheable()
             && (self.tree.steps[self.step].child_count > 1
                 || self.unsaved_since.elapsed() > snapshot::estimate_cost(self.network))
@@ -324,7 +338,8 @@ impl<'a> BranchCursor<'a> {
         Ok(())
     }
 
-    /// For `store forks`, takes the snapshot from which the network of each client is restored.
+    /// Takes the snapshot for the command `store forks`, which gives each of its clients a copy of
+    /// the network as `testScript` has left it.
     fn save_prepared_network(&self) -> Result<()> {
         let Self { context, network, .. } = *self;
         if !context.backends.supports_snapshots() {
@@ -349,7 +364,8 @@ impl<'a> BranchCursor<'a> {
         Ok(())
     }
 
-    /// Moves on to the first of the possible next steps, and queues a task for each of the others.
+    /// Moves on to the first of the possible next steps, and queues a task for each other next
+    /// step.
     fn enter_next_step(&mut self) {
         let mut others = continuations(self.tree, &self.task.runs, self.step).into_iter();
         let own = others.next().expect("some run has a further step");

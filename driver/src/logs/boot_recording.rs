@@ -1,7 +1,8 @@
 //! Records what a machine prints while it boots.
 //!
-//! A boot snapshot holds the recording. It is played back into the logs of each machine that is
-//! restored from the snapshot, so that those logs look the same as after a real boot.
+//! Snapshots are taken during a boot, so that later boots can skip that work. Such a snapshot holds
+//! the recording. The recording is played back into the logs of each machine that is restored from
+//! the snapshot, so that those logs look the same as after a real boot.
 
 use serde::{Deserialize, Serialize};
 use store_agent::JournalEntry;

@@ -1,15 +1,17 @@
-//! Receives the coverage counters that a machine's agent sends, and holds them until a step ends.
+//! Receives the coverage counters that a machine's agent sends, and holds them until the current
+//! step ends. The *agent* is our program inside each machine, which carries out the host's
+//! requests. A *step* is one piece of the test's Python.
 //!
-//! The agent sends a *dump*, which is all counters since the last one, when it is asked to and
-//! before the machine shuts down. A dump arrives in pieces, and an empty piece ends it.
+//! A *dump* has all counts since the previous dump. The agent sends a dump when the host asks for
+//! one, and before the machine shuts down. A dump arrives in pieces, and an empty piece ends it.
 
 use store_agent::{CounterData, CoverageDump};
 use store_coverage::{CounterFile, CounterSample};
 
 /// The most that one machine may send during one step.
 const MAX_BYTES_PER_STEP: usize = 512 << 20;
-/// Bounds the list of lost counters, which a machine could otherwise grow by sending invalid
-/// dumps.
+/// Bounds the list of warnings about lost counters, which a machine could otherwise grow by sending
+/// invalid dumps.
 const MAX_LOSSES: usize = 100;
 
 /// The counters of one machine during the current step.

@@ -2,7 +2,7 @@
 //! read.
 //!
 //! The rate is limited with a token bucket. Lines above the limit are only counted, and can be
-//! found in the machine's `commands.log`. `-L` lifts the limit.
+//! found in the machine's `commands.log`. The command-line option `-L` lifts the limit.
 
 use std::time::{Duration, Instant};
 

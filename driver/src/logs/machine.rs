@@ -1,9 +1,11 @@
 //! Receives all that one machine sends without being asked: its console, its journal, the output of
-//! its jobs, the reports of sanitizers, coverage counters and the events of watches.
+//! its jobs, the reports of sanitizers, coverage counters and the hits of *watches*, which are
+//! breakpoints that the test script has set.
 //!
 //! The texts are written to files in `machines/NAME/`. Their ends are also kept in memory, for the
 //! script's calls and for error messages. A *job* is a program from the machine's option `jobs`,
-//! which either systemd or the agent runs.
+//! which is run either by systemd or by the *agent*, our program inside the machine. The
+//! *transcript* is the console's output and the journal, merged into one text.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -33,16 +35,16 @@ const MAX_FAILURES_NAMED: usize = 3;
 /// An error message quotes at most this many lines of a sanitizer's report.
 const MAX_SANITIZER_LINES: usize = 100;
 const PANIC_PREFIX: &str = "Kernel panic - not syncing: ";
-/// The kernel's message if the whole machine is out of memory. That of a control group differs in
-/// case.
+/// The kernel's message if the whole machine is out of memory. The message for a control group has
+/// "out of memory" in lower case, and so does not match.
 const OOM_KILL_PREFIX: &str = "Out of memory: Killed process ";
 
 /// The logs of one machine, through all its boots.
 pub(crate) struct MachineLog {
     branch_log: BranchLog,
     name: String,
-    /// Keyed by the names of the declared jobs. Whatever the machine reports about others is
-    /// ignored.
+    /// Keyed by the names of the declared jobs. Whatever the machine reports about a job of another
+    /// name is ignored.
     jobs: HashMap<String, Mutex<JobLog>>,
     console: Mutex<LogFile>,
     commands: Mutex<LogFile>,
@@ -77,7 +79,7 @@ pub(crate) struct FailedService {
     pub paragraph: String,
 }
 
-/// The part of a [`MachineLog`] that is not in its files. A step snapshot holds it.
+/// The part of a [`MachineLog`] that is not in its files. A snapshot of the whole network holds it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedMachineLog {
     console_tail: Vec<u8>,
@@ -151,7 +153,8 @@ impl MachineLog {
         self.boot_recording.lock().messages()
     }
 
-    /// Logs the output that a boot snapshot has recorded, as if the machine had just printed it.
+    /// Logs the output that was recorded with a snapshot of a booting machine, as if the machine
+    /// had just printed it.
     pub(crate) fn replay_boot(&self, messages: &[BootMessage]) {
         for message in messages {
             match message {
@@ -268,7 +271,7 @@ impl MachineLog {
         victims
     }
 
-    /// Returns the state that a step snapshot needs besides the log files.
+    /// Returns the state that a snapshot of the whole network needs besides the log files.
     pub(crate) fn save(&self) -> SavedMachineLog {
         let jobs = self.jobs.iter().map(|(name, job)| {
             let job = job.lock();
@@ -289,7 +292,8 @@ impl MachineLog {
         SavedMachineLog { console_tail, jobs, recent_journal, transcript, expects_dump, watches }
     }
 
-    /// Takes over the state from a step snapshot. The machine must not have been started.
+    /// Takes over the state from a snapshot of the whole network. The machine must not have been
+    /// started.
     pub(crate) fn restore(&self, saved: SavedMachineLog) {
         *self.watches.table() = saved.watches;
         self.counters.lock().expects_dump = saved.expects_dump;
@@ -319,7 +323,8 @@ impl MachineLog {
             }
         });
         // A console delivers one byte at a time, so waiters are woken only for whole lines. They
-        // see an unfinished line, such as a prompt, at their next health check.
+        // see an unfinished line, such as a prompt, when they next wake up to check the machines,
+        // within 50 ms.
         if bytes.contains(&b'\n') {
             self.changes.notify();
         }

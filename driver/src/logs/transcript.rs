@@ -1,8 +1,8 @@
 //! A machine's console and journal, interleaved as one text.
 //!
-//! A NixOS machine shows its journal on its console, and test scripts rely on that when they wait
-//! for console text. Positions in the text count all bytes that it has ever had, so they stay valid
-//! when old text is dropped.
+//! A NixOS machine shows its systemd journal on its console. Scripts that were written for NixOS
+//! tests rely on that when they wait for console text. A position is a byte offset that also counts
+//! the bytes which have been dropped, so it stays valid when old text is dropped.
 
 use serde::{Deserialize, Serialize};
 

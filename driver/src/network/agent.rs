@@ -1,7 +1,8 @@
 //! Sends requests to the agent of a machine, and waits for their replies.
 //!
 //! The agent is our program inside each machine. It runs commands and reports on the machine's
-//! state.
+//! state. A *node* is a machine's place in the network, and lasts through all of that machine's
+//! boots.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -19,7 +20,7 @@ use crate::node::NetworkNode;
 /// How long a machine has to show that it is alive.
 const PING_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Makes requests to the agent of one machine. They fail as soon as the test cannot go on.
+/// Makes requests to the agent of one machine. The requests fail as soon as the test cannot go on.
 #[derive(Clone, Copy)]
 pub(crate) struct NodeAgent<'a> {
     network: &'a TestNetwork<'a>,
@@ -64,7 +65,7 @@ impl<'a> NodeAgent<'a> {
         }
         let request = machine.agent().call(command);
         on_event(RequestEvent::Sent(request.id()))?;
-        // The node may have been started again since, and then has another machine.
+        // The node may have been started again since, and then has another `Machine`.
         let has_gone_off =
             || self.node.machine().is_none_or(|current| !Arc::ptr_eq(&current, &machine));
         let watchdog = &self.network.watchdog;
@@ -105,8 +106,9 @@ impl<'a> NodeAgent<'a> {
 /// Waits up to `timeout` for a request to `machine`, and returns whether the agent has carried it
 /// out.
 ///
-/// Unlike [`NodeAgent::request`], this fails only at an interrupt or a host fault. So it can be
-/// used after the test has failed, and for a machine that is still being restored.
+/// Unlike [`NodeAgent::request`], this returns an error only if the user interrupts or the host is
+/// at fault. So it can be used after the test has failed, and for a machine that is still being
+/// restored.
 pub(super) fn wait_for_success(
     context: &TestContext<'_>,
     machine: &dyn Machine,

@@ -1,9 +1,12 @@
-//! Boots one machine, by sending its agent the requests that set the machine up.
+//! Boots one machine, by sending its agent the requests that set the machine up. The *agent* is our
+//! program inside each machine, which carries out the host's requests. A *node* is a machine's
+//! place in the network, and lasts through all of that machine's boots.
 //!
-//! A guest boots in up to three [layers](BootLayer), and a snapshot is cached after each. A boot
-//! starts from the latest layer that has a snapshot. A cold boot sends the same requests in the
-//! same order, so both give the same machine. Containers, and guests that boot from their own disk,
-//! have no snapshots.
+//! A *guest*, which is a machine under QEMU, boots in up to three [layers](BootLayer): the kernel,
+//! systemd's early units, and the machine's own configuration and services. A snapshot is cached
+//! after each layer. A boot starts from the latest layer that has a snapshot. A *cold* boot, which
+//! uses no snapshot, sends the same requests in the same order, and so gives the same machine.
+//! Containers, and guests that boot from their own disk, have no snapshots.
 
 mod layers;
 mod neighbours;
@@ -44,7 +47,8 @@ pub(super) fn boot(network: &TestNetwork<'_>, node: &Arc<NetworkNode>) -> Result
     } else if node.manifest.is_container() {
         boot.boot_container()
     } else {
-        // Only a first boot can be split, because the early layer's snapshot has empty disks.
+        // Only a first boot can have a separate layer for systemd's early units. That layer's
+        // snapshot includes the disks of a new machine, which a later boot no longer has.
         boot.boot_guest(node.manifest.early_boot.as_ref().filter(|_| has_empty_disks))
     };
     network.switch.end_isolation(node.machine_id);
@@ -86,7 +90,8 @@ impl MachineBoot<'_> {
         Ok("as a container".into())
     }
 
-    /// Boots a guest from the store. With `early_boot`, systemd's boot is split into two layers.
+    /// Boots a guest in the normal way, with its kernel and root file system from the store. With
+    /// `early_boot`, systemd's boot is split into two layers.
     fn boot_guest(&self, early_boot: Option<&EarlyBoot>) -> Result<String> {
         let Self { network, node, .. } = *self;
         let stages = SetupStages::new(&node.manifest, early_boot);
@@ -145,7 +150,7 @@ impl MachineBoot<'_> {
     }
 
     /// Has systemd start only the early units, which many machines have in common. If systemd has
-    /// not kept to those, returns the agent's description of what went wrong.
+    /// started more than those units, this returns the agent's description of what went wrong.
     fn run_early_boot(
         &self,
         early_boot: &EarlyBoot,
@@ -158,7 +163,7 @@ impl MachineBoot<'_> {
 
     /// Gives the machine its own configuration, and completes the boot of systemd if it has one.
     ///
-    /// Returns whether the system has booted without a failed unit. Such a failure is no error
+    /// Returns whether the system has booted without a failed unit. Such a failure is not an error
     /// here, because it may be what the script is testing.
     fn start_system(&self, early_boot: Option<&EarlyBoot>, stages: &SetupStages) -> Result<bool> {
         let has_systemd = self.node.manifest.systemd;
@@ -184,8 +189,8 @@ impl MachineBoot<'_> {
         Ok(matches!(end, RequestEnd::Done(0)))
     }
 
-    /// Does what no boot snapshot holds: it starts measuring coverage, and starts the agent's own
-    /// jobs.
+    /// Does what no boot snapshot holds: it starts measuring coverage, and starts the machine's
+    /// background programs (its option `jobs`) if the agent runs those instead of systemd.
     fn finish(&self, stages: SetupStages) -> Result<()> {
         let node = self.node;
         node.state().has_booted_before = true;
@@ -231,8 +236,8 @@ impl MachineBoot<'_> {
     }
 }
 
-/// A machine that is switched on, but that its node does not know yet. Its end therefore does not
-/// fail the test, and dropping it leaves the node as it was.
+/// A machine that is switched on, but that is not yet stored in its node. If the machine stops, the
+/// test therefore does not fail, and dropping this value leaves the node as it was.
 struct LaunchedMachine {
     machine: Arc<dyn Machine>,
     disks: Arc<Disks>,
@@ -240,7 +245,7 @@ struct LaunchedMachine {
 
 impl LaunchedMachine {
     /// Switches a machine on with the node's disks. At the first boot, the disks are created,
-    /// either empty or from `image`. A machine that is restored from an image stays frozen.
+    /// either empty or from `image`. A machine that is restored from an image stays paused.
     fn launch(
         network: &TestNetwork<'_>,
         node: &NetworkNode,

@@ -1,8 +1,9 @@
 //! Adds to the message of a failed test whatever in its network may explain the failure.
 //!
 //! The script only sees a symptom, such as a timeout. The cause is often elsewhere: a service has
-//! died, a machine has run out of memory, or the script has left a network fault or a held process
-//! behind. Each paragraph that is added starts with a newline.
+//! died, a machine has run out of memory, or the script has left a network fault behind, or a
+//! process that one of its breakpoints keeps stopped (a *held* process). Each paragraph that is
+//! added starts with a newline.
 
 use std::time::Duration;
 use std::{fs, thread};

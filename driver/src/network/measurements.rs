@@ -1,8 +1,11 @@
 //! Fetches what a machine has measured and still holds in its RAM: coverage counters, and the hits
-//! of watches.
+//! of watches. A *watch* is a breakpoint that a test script sets on a function or a source line of
+//! a program in a machine. Each time that a thread gets there is a *hit*. The *agent* is our
+//! program inside each machine, which carries out the host's requests.
 //!
-//! This is done at the end of each step, and before a machine is paused or killed. A machine that
-//! does not answer is skipped, because the test may have made it hang on purpose.
+//! This is done at the end of each piece of the test's Python (each *step*), and before a machine
+//! is paused or killed. A machine that does not answer is skipped, because the test may have made
+//! it hang on purpose.
 
 use std::time::Duration;
 
@@ -48,7 +51,8 @@ pub(crate) fn flush_watches(network: &TestNetwork<'_>, node: &NetworkNode) -> Re
     Ok(())
 }
 
-/// Removes all watches of a machine, which also resumes the processes that they hold.
+/// Removes all watches of a machine, which also resumes the processes that the watches have
+/// stopped.
 pub(crate) fn remove_watches(
     network: &TestNetwork<'_>,
     node: &NetworkNode,

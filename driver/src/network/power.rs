@@ -1,4 +1,7 @@
 //! Starts the machines of a network, and shuts them down in an orderly way.
+//!
+//! A *node* is a machine's place in the network, and lasts through all of that machine's boots. The
+//! *watchdog* provides waits that end early if the test fails.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,14 +60,15 @@ pub(crate) fn shut_down(
             machine.set_paused(false)?;
             network.switch.release(&[node.machine_id]);
         }
-        // A process that a watch holds could not exit.
+        // A process that is stopped at one of the script's breakpoints (watches) could not exit.
         measurements::remove_watches(network, node, WatchEnd::MachineOff)?;
         machine.agent().send_without_reply(AgentCommand::PowerOff);
     }
     wait_until_off(network, node, deadline.or_after(SHUTDOWN_TIMEOUT))
 }
 
-/// Returns whether a machine is off by the deadline. If it is, its stop counts as expected.
+/// Returns whether a machine is off by the deadline. If the machine is off, its stop no longer
+/// counts as unexpected, and so does not fail the test.
 pub(crate) fn wait_until_off(
     network: &TestNetwork<'_>,
     node: &NetworkNode,

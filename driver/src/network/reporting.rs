@@ -1,4 +1,10 @@
 //! Gathers what has happened in a network: at the end of each step of the test, and for its report.
+//!
+//! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+//! scenarios (*cases*) that follow it. A *watch* is a breakpoint that a test script sets on a
+//! function or a source line of a program in a machine. Each time that a thread gets there is a
+//! *hit*. An *event* is the record of one hit. The *timeline* is the report's list of what happened
+//! when.
 
 use store_core::Result;
 
@@ -56,8 +62,8 @@ pub(crate) fn report(network: &TestNetwork<'_>) -> TestReport {
     }
 }
 
-/// Writes the coverage counters of a step among the logs, so that snapshots and cached cases carry
-/// them.
+/// Writes the coverage counters of a step among the logs, so that the counters are saved along with
+/// the logs in snapshots and in cached results.
 fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
     run_in_parallel(&network.nodes, |node| measurements::fetch_counters(network, node))?;
     // This notices a machine that has just gone off, and reads its last counters. If the check
@@ -72,7 +78,7 @@ fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
     Ok(())
 }
 
-/// Adds the events that have arrived since the last call.
+/// Adds the events of watches that have arrived since the last call.
 fn add_watch_events_to_timeline(network: &TestNetwork<'_>) {
     // Events have times on the network's clock, but the timeline counts from its own start.
     let timeline_start =

@@ -1,9 +1,15 @@
 //! Saves a whole network in a snapshot, and restores it.
 //!
-//! Such a snapshot is taken between two steps of a test, so that several cases can go on from the
-//! same state. It holds every machine at one moment, the frames in the switch, the forwarded ports,
-//! the clock and the logs. Freezing a machine for a snapshot is separate from the script's
+//! Such a snapshot is taken between two *steps*, which are pieces of a test's Python, so that
+//! several scenarios (*cases*) can go on from the same state. It holds every machine at one moment,
+//! the frames in the switch, the forwarded ports, the clock and the logs. The snapshot consists of
+//! named files, called *entries*. A machine's *image* is the contents of its RAM and disks.
+//!
+//! A machine is *frozen* while it is stopped for a snapshot. That is separate from the script's
 //! `pause()`, and a machine that the script has paused is still paused afterwards.
+//!
+//! A *node* is a machine's place in the network, and lasts through all of that machine's boots. The
+//! *agent* is our program inside each machine, which carries out the host's requests.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -130,8 +136,8 @@ pub(crate) struct FrozenNetwork {
 }
 
 impl FrozenNetwork {
-    /// Lets the machines run. Each gets a new random seed, so that forks do not draw the same
-    /// numbers.
+    /// Lets the machines run. Each gets a new random seed, so that networks which are restored from
+    /// the same snapshot do not draw the same numbers.
     pub(crate) fn resume(self, network: &TestNetwork<'_>) -> Result<()> {
         let machines: Vec<_> =
             network.nodes.iter().filter_map(|node| Some((node, node.machine()?))).collect();
@@ -225,7 +231,8 @@ fn write_frozen(
         clock: network.clock.now(),
         timeline,
         is_capturing: switch.flush_capture(),
-        // `-L` shows the consoles too, but must not carry over to a later run.
+        // The command-line option `-L` shows the consoles too, but must not carry over to a later
+        // run.
         shows_consoles: log.shows_consoles.load(Ordering::Relaxed) && !log.verbose,
         log_files: log.list_files()?.into_iter().filter(has_contents).collect(),
     };
@@ -263,8 +270,8 @@ fn restore_node(
 fn thaw(network: &TestNetwork<'_>) -> Result<()> {
     let thawed = run_in_parallel(running_nodes(network), |node| {
         node.log.watches.table().reset_clock_offset();
-        // Even a paused guest runs for a moment, because QEMU saves a guest again only after it has
-        // run.
+        // Even a paused guest runs for a moment, because QEMU refuses to save a guest that has not
+        // run since it was last saved.
         set_frozen(node, false)?;
         if node.is_paused() {
             set_frozen(node, true)?;

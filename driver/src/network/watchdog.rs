@@ -34,11 +34,12 @@ pub(crate) struct NetworkWatchdog<'a> {
 struct WatchdogState {
     /// The time limit of the whole test.
     global_timeout: Option<Duration>,
-    /// The time limit of the steps of the current case.
+    /// The time limit of the current *case*, which is one scenario of the test.
     case_timeout: Option<Duration>,
     /// Why the test cannot go on.
     failure: Option<Error>,
-    /// Is cancelled when `failure` is set, and replaced when `failure` is cleared.
+    /// Wakes the waits of [`NetworkWatchdog::wake_on_cancel`]. It is cancelled when `failure` is
+    /// set, and replaced when `failure` is cleared.
     failure_token: CancellationToken,
     /// When the machines and the timeouts were last checked.
     checked_at: Instant,
@@ -117,8 +118,8 @@ impl<'a> NetworkWatchdog<'a> {
     /// `wake` should end the blocking call of an attempt in [`Self::wait`], and must not block.
     /// Dropping the result unregisters `wake`.
     ///
-    /// What has happened before this call does not count. So a request that cleans up after a
-    /// failure still gets one whole attempt.
+    /// A cancellation or a failure from before this call does not call `wake`. So a request that
+    /// cleans up after a failure still gets one whole attempt.
     #[must_use]
     pub(crate) fn wake_on_cancel(
         &self,
@@ -138,7 +139,7 @@ impl<'a> NetworkWatchdog<'a> {
     }
 
     /// Like [`Self::wait`], for a state whose changes are announced through [`Self::changes`].
-    /// `look` must not block.
+    /// `look` reads the state, and must not block.
     pub(crate) fn wait_for_change<T>(
         &self,
         deadline: Deadline<'_>,
@@ -189,8 +190,8 @@ impl<'a> NetworkWatchdog<'a> {
         self.changes.notify();
     }
 
-    /// Lets a person or another tool use the machines after what would have ended the test, and for
-    /// as long as they like.
+    /// Lets a person or another tool use the machines without a time limit, even if the test has
+    /// already failed.
     pub(crate) fn clear_failure_and_timeouts(&self) {
         let mut state = self.state.lock();
         if state.failure.take().is_some() {

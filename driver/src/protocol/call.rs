@@ -3,6 +3,15 @@
 //! A variant's name in snake case is the method's name in the protocol, and its fields are the
 //! method's parameters. So renaming either changes the protocol, which `docs/reference/protocol.md`
 //! specifies and the Python package in `driver/python` speaks.
+//!
+//! The *client* is the Python process that runs the script, or another tool. A *step* is one piece
+//! of a test's Python: its setup script `testScript`, or a part of one of the scenarios (*cases*)
+//! that follow it. A *fork* is a copy of the machines that is restored from a snapshot. Its Python
+//! process first *replays* the earlier steps with recorded answers.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. An *event* is the record of one hit. A
+//! watch can *hold* the process, which keeps it stopped.
 
 #[cfg(test)]
 mod tests;
@@ -154,8 +163,8 @@ pub(crate) struct ScriptException {
     /// For such a mistake, its position in the list of step sequences that the client was to check.
     #[serde(default, rename = "case")]
     pub lint_position: usize,
-    /// If a replay has made other calls than the original run, the depth of the step in which it
-    /// did.
+    /// If a replay has made other calls than the original run, the index of the step that differed.
+    /// `testScript` has the index 0.
     #[serde(rename = "diverged")]
     pub diverged_depth: Option<usize>,
 }
@@ -199,7 +208,8 @@ pub(crate) enum SessionCall {
         entry: u64,
         failure: Option<String>,
     },
-    /// Runs OCR on the PNG file in the payload. Only the client of a fork may use this.
+    /// Runs OCR on the PNG file in the payload. Only a client of the command `store forks` may use
+    /// this.
     ReadPicture {
         /// Selects one of the ways to prepare the picture, from 0.
         reading: u8,
@@ -241,7 +251,7 @@ pub(crate) enum NetworkCall {
         jitter_ms: f64,
         groups: Vec<Vec<String>>,
     },
-    /// Drops this share of the frames, from 0 to 1.
+    /// Drops this fraction of the frames, from 0 to 1.
     Loss {
         share: f64,
         groups: Vec<Vec<String>>,
@@ -284,7 +294,7 @@ pub(crate) enum EventWaitMode {
     Any,
     /// One event of each watch.
     All,
-    /// One event of each watch, and those have to come in the order in which the watches are
+    /// One event of each watch, and the events have to come in the order in which the watches are
     /// listed.
     Ordered,
 }
@@ -317,7 +327,8 @@ pub(crate) enum MachineAction {
         path: String,
     },
 
-    // Services. `user` selects the systemd instance of that user.
+    // Services. `user` selects the systemd instance of that user. A `job` is a background program
+    // from the machine's option `jobs`, or a systemd unit.
     WaitForOpenPort {
         address: Option<String>,
         port: PortParameter,
@@ -467,7 +478,7 @@ pub(crate) struct CommandParameters {
     /// The command reads its standard input from [`SessionCall::Input`].
     #[serde(deserialize_with = "flag")]
     pub input: bool,
-    /// For `execute`: it is no error if the machine goes off during the command.
+    /// For `execute`: it is not an error if the machine goes off during the command.
     #[serde(deserialize_with = "flag")]
     pub may_stop: bool,
     /// For `execute`: it is an error if the machine has no systemd.
@@ -566,8 +577,8 @@ fn text_or_none<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Str
     Ok(Value::deserialize(deserializer)?.as_str().map(str::to_owned))
 }
 
-/// Reads an optional timeout in seconds. A negative one is zero, and one too long to represent is
-/// `None`.
+/// Reads an optional timeout in seconds. A negative timeout becomes zero, and a timeout that is too
+/// long to represent becomes `None`.
 fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     let seconds = Option::<f64>::deserialize(deserializer)?;
     Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok()))

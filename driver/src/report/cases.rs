@@ -1,7 +1,8 @@
 //! The entry that a test's report has for each of its cases, and the wording of a case's verdict.
 //!
-//! A case is a sequence of steps that runs after `testScript`. Cases may share their first steps. When a
-//! shared step fails, the cases that would have continued after it are skipped.
+//! A *case* is one scenario of a test, which runs after the setup script `testScript`. It is a
+//! sequence of *steps*, each of which is a piece of Python. Cases may share their first steps. When
+//! a shared step fails, the cases that would have continued after it are skipped.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -25,7 +26,8 @@ pub struct CaseResult {
     pub resumed_after: Option<String>,
     /// The duration of the case's steps, without `testScript`.
     pub seconds: f64,
-    /// A description of the step that failed. For a skipped case, other cases share that step.
+    /// A description of the step that failed. If the case was skipped, this is the shared step
+    /// whose failure caused that.
     pub step: Option<String>,
     pub failure: Option<ScriptFailure>,
     /// The counts for `--repeat`.
@@ -78,8 +80,9 @@ impl CaseResult {
 impl TestReport {
     /// Returns the cases whose failures are worth showing, so that a shared step's failure appears once.
     ///
-    /// These are all failed cases, followed by one skipped case for each failed step that no failed case
-    /// ends with. A failure of `testScript` is not included.
+    /// The list starts with all failed cases. A shared step can also fail where no case ends, so
+    /// that all of its cases are skipped. The list has one of those cases for each such step. A
+    /// failure of `testScript` is not included.
     pub fn failed_steps(&self) -> Vec<&CaseResult> {
         let mut candidates = Vec::new();
         for case in &self.cases {

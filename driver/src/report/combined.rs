@@ -86,8 +86,8 @@ impl CombinedReport {
         )
     }
 
-    /// Frees the name of the coverage directory if it is needed, and names each report after its
-    /// directory. The tests' own names may all be equal.
+    /// Renames a test's directory if the coverage report needs that name. Then names each report
+    /// after its directory, because the tests' own names may all be equal.
     fn finalise_names(&mut self) {
         let has_coverage = self.tests.iter().any(|test| test.report.coverage.is_some());
         let replacement = self.unused_name(COVERAGE_DIRECTORY);

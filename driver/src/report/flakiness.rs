@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use store_core::REQUIRED_PASSES;
 
-/// Says whether a pass is flaky. Its two fields are flattened into the JSON of a test or a case.
+/// Says whether a pass is flaky. Its two fields are flattened into the JSON of a test, or of one of
+/// a test's scenarios (cases).
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Flakiness {

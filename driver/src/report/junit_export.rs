@@ -1,5 +1,9 @@
 //! Turns the reports of system tests into a `junit.xml`.
 //!
+//! A system test has a setup script, `testScript`. It may also have *cases*, which are scenarios
+//! that consist of *steps* of Python, and *subtests*, which are `with subtest(…)` blocks. A pass is
+//! *flaky* if the same inputs have failed before.
+//!
 //! Each report becomes a suite. The suite has a JUnit test case for each of the test's cases and
 //! subtests, and one named `testScript` for the rest of the script. Each JUnit file that the script
 //! imported from a machine becomes a further suite.
@@ -59,7 +63,7 @@ fn script_entry(report: &TestReport) -> JunitCase {
     } else if report.interactive {
         JunitStatus::Skipped { message: String::new() }
     } else if report.cases.iter().any(|case| case.flakiness.is_flaky()) {
-        // The flaky cases carry the mark, so `testScript` does not repeat it.
+        // The flaky cases are marked as flaky, so `testScript` is not marked too.
         JunitStatus::Passed
     } else {
         JunitStatus::pass(report.flakiness.message())

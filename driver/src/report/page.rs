@@ -2,6 +2,9 @@
 //!
 //! The page embeds the screenshots and the ends of the logs, so it can be read without the result's
 //! other files. Limits keep it small enough for a browser.
+//!
+//! The page lists the test's *cases*, which are its scenarios, and its *watches*, which are
+//! breakpoints that the script has set in the machines' programs.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -106,7 +109,7 @@ fn describe_hardware(accelerator: &str) -> Option<&'static str> {
     match accelerator {
         "" => None,
         "kvm" => Some("with KVM"),
-        NO_ACCELERATOR => Some("with no guest"),
+        NO_ACCELERATOR => Some("as containers"),
         _ => Some("emulated"),
     }
 }

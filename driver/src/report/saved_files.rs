@@ -1,7 +1,7 @@
 //! Moves the files that a test script has saved, such as screenshots, into the test's result.
 //!
-//! They go to the top level of the result. An entry whose name the driver needs for itself, such as
-//! `index.html`, goes into the directory `saved` instead.
+//! They go to the top level of the result. An entry whose name `store` needs for its own files,
+//! such as `index.html`, goes into the directory `saved` instead.
 
 use std::fs;
 use std::path::Path;
@@ -15,7 +15,8 @@ use super::{
 
 /// The directory of a result for the script's files whose names are reserved.
 const SAVED_DIRECTORY: &str = "saved";
-/// The names that the driver uses in every result. A test with cases also reserves [`CASES_DIRECTORY`].
+/// The names that `store` uses in every result. A test that has several scenarios (cases) also
+/// reserves [`CASES_DIRECTORY`].
 const RESERVED_NAMES: [&str; 8] = [
     JSON_FILE,
     JUNIT_FILE,
@@ -49,7 +50,8 @@ pub(crate) fn move_saved_files(
     Ok(())
 }
 
-/// Frees `name` in a result for the driver's use, by moving the script's entry of that name to `saved`.
+/// Frees `name` in a result for the use of `store`, by moving the script's entry of that name to
+/// `saved`.
 pub(crate) fn move_saved_entry_aside(result: &Path, name: &str) -> Result<()> {
     let entry = result.join(name);
     if entry.exists() {

@@ -1,8 +1,10 @@
 //! Lays out the timeline on a test's report page.
 //!
 //! The timeline has a horizontal lane for the subtests, one for the script's calls that involve no
-//! machine, one for each machine, and one for each watched place. Bars and markers link to rows of the
-//! page's tables. Positions and widths are percentages of the script's duration.
+//! machine, one for each machine, and one for each function or source line on which the script has
+//! set a *watch*. A watch is a breakpoint, and has an *event* each time that a program gets there.
+//! Bars and markers link to rows of the page's tables. Positions and widths are percentages of the
+//! script's duration.
 
 use askama::Template;
 
@@ -49,7 +51,8 @@ struct EventMarker<'a> {
 }
 
 impl<'a> TimelineChart<'a> {
-    /// `calls` are the calls to draw, each with its index in the report. Returns `None` if it is empty.
+    /// `calls` are the calls to draw, each with its index in the report. Returns `None` if there
+    /// are no calls.
     pub(super) fn new(report: &'a TestReport, calls: &[(usize, &CallRecord)]) -> Option<Self> {
         if calls.is_empty() {
             return None;

@@ -1,5 +1,8 @@
 //! Assembles the output of a test from the results of its cases.
 //!
+//! A test runs its setup script, `testScript`, and then its scenarios, called *cases*. `testScript`
+//! alone counts as a case too, the *setup case*.
+//!
 //! The logs of `testScript` go to the top of the output, and the result of each case to
 //! `cases/NAME`. The top also gets the report of the whole test, and the coverage report.
 
@@ -85,7 +88,8 @@ pub(super) fn assemble(
     Ok(first_failure.map_or(Verdict::Passed, |failure| Verdict::Failed(failure.error)))
 }
 
-/// Adds the verdict, the subtests and the watches of one case to the report of the whole test.
+/// Adds the verdict, the subtests and the breakpoints (watches) of one case to the report of the
+/// whole test.
 fn add_case_to_report(
     context: &TestContext<'_>,
     report: &mut TestReport,

@@ -1,7 +1,10 @@
 //! Caches the results of single cases, so that a later run of a test repeats only what has not
 //! passed.
 //!
-//! The last failure of each step is kept too. It lets `--debug` open its prompt before a failing
+//! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+//! written as a list of *steps*, each of which is a piece of Python.
+//!
+//! The last failure of each step is kept too. That lets `--debug` open its prompt before a failing
 //! step without running that step again.
 
 use std::collections::BTreeSet;
@@ -21,7 +24,7 @@ struct LastFailureEntry;
 
 impl CacheEntry for LastFailureEntry {
     const KIND: &str = "failed-step";
-    /// The store path of the step's verdict key.
+    /// The cache key of the step's verdict, written as a store path.
     type Key = str;
     type Value = LastFailure;
 }
@@ -60,7 +63,7 @@ impl<'a> CaseCache<'a> {
         let TestContext { job, tree, settings, .. } = self.context;
         // A repeated case may still fail in one of its other runs.
         let is_repeated = settings.repeat.is_some() && case != SETUP_CASE;
-        // The builder caches a test without cases as a whole.
+        // A test without cases is cached only as a whole, like any other derivation.
         if !tree.has_cases() || !self.context.is_cacheable() || is_repeated {
             return Ok(());
         }
@@ -86,8 +89,8 @@ impl<'a> CaseCache<'a> {
     }
 
     /// Removes the cached passes and the snapshots that a failure of `failed_cases` contradicts, so
-    /// that they are neither used nor uploaded. If a step is to blame, that includes all that
-    /// follows the step.
+    /// that they are neither used nor uploaded. If a step is to blame, that includes the cases and
+    /// the snapshots of all later steps.
     pub(super) fn invalidate(
         &self,
         failed_cases: &BTreeSet<usize>,

@@ -1,8 +1,10 @@
 //! What a branch has produced by the end of a case: its logs, the files that its script has saved,
 //! and its report.
 //!
-//! A branch is one network of machines and one Python process. The script is not trusted, so no
-//! symbolic link that it has made is followed.
+//! A test runs its setup script, `testScript`, and then its scenarios, called *cases*. A *branch*
+//! is one network of machines and one Python process, which run some of the cases.
+//!
+//! The script is not trusted, so no symbolic link that it has made is followed.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -27,8 +29,8 @@ pub(crate) struct BranchOutput {
     /// Holds the logs. The script's saved files are moved here too.
     directory: PathBuf,
     pub report: TestReport,
-    /// The files that `testScript` has saved. The test's output has them once, and not under each
-    /// case.
+    /// The files that `testScript` has saved. The test's output has these files once, at its top,
+    /// and not again under each case.
     pub setup_files: SavedFileSet,
     /// If the branch builds on a snapshot of an earlier run, the description of that snapshot's
     /// step.

@@ -1,4 +1,5 @@
-//! Copies Ethernet frames between a container's network interface and a port of the switch.
+//! Copies Ethernet frames between a container's network interface and a port of the virtual switch
+//! that connects a test's machines.
 //!
 //! The interface is reached through a packet socket, on which each datagram is one frame. The port
 //! is a stream socket, on which each frame follows its length in four big-endian bytes.
@@ -58,6 +59,7 @@ impl FrameBridge {
     }
 }
 
+/// Copies frames from the switch's port to the container, until the port closes.
 fn to_interface(interface: &OwnedFd, port: &UnixStream) -> io::Result<()> {
     let mut port = BufReader::with_capacity(BATCH_SIZE, port);
     let mut frame = Vec::new();
@@ -71,6 +73,7 @@ fn to_interface(interface: &OwnedFd, port: &UnixStream) -> io::Result<()> {
     }
 }
 
+/// Copies frames from the container to the switch's port, until the port closes.
 fn to_switch(interface: &OwnedFd, mut port: &UnixStream) -> io::Result<()> {
     let mut frame = vec![0; MAX_FRAME_SIZE];
     let mut batch = Vec::new();

@@ -2,8 +2,9 @@
 //! Without further IDs a container has only the root user, and without a control group it cannot
 //! run systemd.
 //!
-//! Each container has a *supervisor*: a process on the host, in a user namespace of its own, that sets
-//! up the container's mounts. The container itself runs in a second user namespace inside that one.
+//! Each container has a *supervisor*: a process on the host, in a user namespace of its own, that
+//! sets up the container's mounts. The container itself runs in a second user namespace, nested in
+//! the supervisor's.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -17,8 +18,8 @@ use store_core::{Context, Error, Result};
 use store_sandbox::has_mapped_ids;
 use store_vmimage::Manifest;
 
-/// The first of the host's IDs that containers get when root runs `store`. Neither the shadow tools
-/// nor systemd allocate IDs in this range.
+/// The first of the host's IDs that containers get when root runs `store`. Neither `useradd` nor
+/// systemd allocates IDs in this range.
 const SHIFTED_FIRST_ID: u32 = 0x7000_0000;
 /// The hint for anything that a container cannot do.
 pub(super) const USE_GUEST_HINT: &str = "set `virtualisation.backend = \"qemu\"`";
@@ -28,8 +29,8 @@ const CGROUP_HINT: &str = "start the command with `systemd-run --user --scope -p
 
 /// Which of the host's user and group IDs a container gets.
 pub(super) enum UserMapping {
-    /// Only the current user's ID, which becomes the container's root. The text says why there are
-    /// no others.
+    /// Only the current user's ID, which becomes the container's root. The text says why no further
+    /// IDs are available.
     OnlyRoot(&'static str),
     /// The current user's ID, and subordinate ranges that start at this user ID and this group ID.
     /// `newuidmap` maps them, unless the current user is root.
@@ -40,8 +41,8 @@ pub(super) enum UserMapping {
     Shifted,
 }
 
-/// Describes this host's support for containers, for `store doctor`. Fails if they cannot have
-/// several users and systemd.
+/// Describes this host's support for containers, for `store doctor`. Fails if containers cannot
+/// have several users and systemd.
 pub fn describe_containers() -> Result<String> {
     if let UserMapping::OnlyRoot(reason) = UserMapping::find()? {
         return Err(Error::host(format!("containers have no user but root: {reason}"))
@@ -51,8 +52,9 @@ pub fn describe_containers() -> Result<String> {
     Ok("containers can have several users, and systemd".into())
 }
 
-/// Describes what containers take from this host: its kernel, and how their users are mapped. A test
-/// can pass on one host and fail on another for either reason, so this is part of its cache key.
+/// Describes what containers take from this host: its kernel, and how their users are mapped. A
+/// test can pass on one host and fail on another for either reason, so this text is part of the
+/// test's cache key.
 pub fn container_host() -> String {
     let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     let users = match UserMapping::find() {
@@ -116,7 +118,7 @@ pub(super) fn cgroup() -> Result<PathBuf> {
     let may_write = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
     if !may_write(&directory) || !may_write(&directory.join("cgroup.procs")) {
         return Err(
-            Error::host("you may not create one inside your own control group").hint(CGROUP_HINT)
+            Error::host("you may not create a control group inside your own").hint(CGROUP_HINT)
         );
     }
     Ok(directory)
@@ -134,11 +136,11 @@ impl UserMapping {
         if uid.is_root() && has_mapped_ids(SHIFTED_FIRST_ID, ID_COUNT) {
             return Ok(Self::Shifted);
         }
-        // `/proc/sys` belongs to the host's root, under whichever ID that user has in this
-        // namespace.
+        // `/proc/sys` belongs to the host's root user. If the current user owns it, then the
+        // current user is the host's root, whichever ID it has in this namespace.
         if Path::new("/proc/sys").metadata().is_ok_and(|metadata| metadata.uid() == uid.as_raw()) {
             let reason =
-                "a container would be the host's root here, since there are no other IDs for it";
+                "a container would run as the host's root user, because no other IDs are available";
             return Err(
                 Error::host(reason).hint(format!("run this as another user, or {USE_GUEST_HINT}"))
             );
@@ -155,7 +157,7 @@ impl UserMapping {
         let has_helper =
             std::env::split_paths(&path).any(|directory| directory.join("newuidmap").exists());
         Ok(match first_subordinate_id("/etc/subuid").zip(first_subordinate_id("/etc/subgid")) {
-            None => Self::OnlyRoot("you have no 65,536 subordinate IDs"),
+            None => Self::OnlyRoot("your user does not have 65,536 subordinate IDs"),
             Some(_) if !has_helper => Self::OnlyRoot("`newuidmap` is not installed"),
             Some((user, group)) => Self::Subordinate(user, group),
         })

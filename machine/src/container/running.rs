@@ -1,4 +1,8 @@
 //! Implements [`Machine`] for one boot of a container.
+//!
+//! A container's *init process* is its process 1. The *supervisor* is the process on the host that
+//! owns one container's mounts and starts each of its boots. The *agent* is our program inside each
+//! machine, which carries out the host's requests.
 
 use std::fs::File;
 use std::io::Write;

@@ -34,14 +34,14 @@ struct SupervisorProcess {
 pub(super) struct ContainerHandles {
     /// Becomes readable when the container's init process has ended.
     pub pidfd: OwnedFd,
-    /// The socket to the container's agent.
+    /// The socket to the agent, which is our program inside the container.
     pub agent: OwnedFd,
     /// The host's end of the console's pseudo-terminal.
     pub console: OwnedFd,
 }
 
 impl SupervisorClient {
-    /// Runs the agent's executable `program` as a supervisor, and maps its user IDs.
+    /// Runs `program`, the executable of our agent, in its supervisor mode, and maps its user IDs.
     pub(super) fn start(program: &File, users: &UserMapping) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair().context("create a socket")?;
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
@@ -51,8 +51,8 @@ impl SupervisorClient {
         // supervisor exits.
         drop(command);
         let mut process = SupervisorProcess { child, socket };
-        // If namespaces do not work here, the sandbox's check fails too, and its error has a hint
-        // for the user.
+        // If user namespaces do not work on this host, `store_sandbox::check` fails too. Its error
+        // is preferred, because it has a hint for the user.
         let explain = |error| store_sandbox::check().err().map_or(error, sandbox_error);
         process.read_reply().and_then(|_| users.map(process.child.id())).map_err(explain)?;
         Ok(Self(Arc::new(Mutex::new(process))))

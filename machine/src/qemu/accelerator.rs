@@ -1,7 +1,8 @@
 //! Chooses between KVM and emulation.
 //!
-//! On some nested hosts, `/dev/kvm` opens and even creates a VM, but cannot run one. So a trial
-//! guest is booted once, and the result is cached until the host reboots.
+//! On some hosts that are themselves virtual machines, `/dev/kvm` opens and even creates a VM, but
+//! cannot run that VM. So a trial guest is booted once, and the result is cached until the host
+//! reboots.
 
 use std::fs::{self, File};
 use std::sync::Arc;
@@ -78,8 +79,9 @@ pub fn describe_kvm(store: Option<&Store>) -> Result<String> {
 /// Identifies the processor that guests see, including the rate of its time-stamp counter. A guest
 /// measures that rate only at boot, so a snapshot depends on it.
 pub(super) fn processor(accelerator: Accelerator) -> String {
-    // The rate is in MHz. Real rates lie near whole and half numbers, so the rounding boundary is
-    // placed away from both.
+    // The rate is in MHz. The measurement varies slightly between runs, and must always round to
+    // the same number. Real rates lie near a whole or a half MHz, so the rate is rounded up from
+    // 0.71, which is far from both.
     let rate = (*arguments::TSC_KHZ + 290) / 1000;
     if accelerator == Accelerator::Tcg {
         return format!("tcg {rate}");
@@ -108,11 +110,12 @@ fn open_device() -> Result<()> {
     })
 }
 
-/// Boots a guest with KVM, and waits for its agent to answer. The inner result says whether KVM
-/// works. The outer error is one that would also occur under emulation.
+/// Boots a guest with KVM, and waits for an answer from the agent, which is our init process in the
+/// guest. The inner result says whether KVM works. The outer error is for problems that emulation
+/// would have too.
 fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
-    // A working KVM needs a fraction of the longer timeout. If the processor has no virtualisation
-    // extensions, KVM is unlikely to work, so the wait is short.
+    // With a working KVM, the guest answers in a fraction of 30 seconds. If the processor has no
+    // virtualisation extensions, KVM is unlikely to work, so the wait is short.
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let has_virtualisation = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     let timeout = Duration::from_secs(if has_virtualisation { 30 } else { 2 });

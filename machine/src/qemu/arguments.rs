@@ -1,4 +1,7 @@
 //! Builds QEMU's command line, and defines the paths and descriptors that QEMU gets in its sandbox.
+//!
+//! The *agent* is our program inside the guest, which carries out the host's requests. The *switch*
+//! is the virtual Ethernet switch that connects a test's machines.
 
 use std::os::fd::RawFd;
 use std::sync::LazyLock;
@@ -20,8 +23,8 @@ pub(super) const VIRTIOFS_SOCKET: &str = "virtiofs";
 pub(super) const RAM_FD: RawFd = 3;
 pub(super) const AGENT_FD: RawFd = 4;
 pub(super) const MONITOR_FD: RawFd = 5;
-/// The descriptor of the first network interface's socket to the switch. Those of the other
-/// interfaces follow.
+/// The descriptor of the first network interface's socket to the switch. The other interfaces get
+/// the following numbers.
 pub(super) const FIRST_PORT_FD: RawFd = 6;
 
 const KERNEL_PARAMS: &[&str] = &[
@@ -62,7 +65,8 @@ pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String>
 
 /// The arguments for `microvm`, QEMU's smallest machine type, which a normal boot uses.
 ///
-/// The firmware is qboot, because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
+/// The firmware is qboot. With SeaBIOS, a `microvm` guest that has an initramfs gets no ACPI
+/// tables.
 pub(super) fn microvm(hardware: &Hardware) -> Vec<String> {
     let graphics = "-device bochs-display,xres=1024,yres=768,romfile=
                     -device virtio-keyboard-pci -device virtio-tablet-pci";
@@ -103,9 +107,9 @@ pub(super) fn firmware_boot(hardware: &Hardware) -> Vec<String> {
     ))
 }
 
-/// Returns the names and contents of the credential files that make an installed system mount the
-/// store and start the agent. They work with systemd 256 or later. See
-/// systemd.system-credentials(7).
+/// Returns the names and contents of the credential files that make a system which a test has
+/// installed on a disk mount the store and start the agent. The credentials work with systemd 256
+/// or later. See systemd.system-credentials(7).
 pub(super) fn credentials(boot_image: &StorePath) -> [(&'static str, String); 3] {
     let export = "/run/store/export";
     let agent = BootImage::AGENT;
@@ -138,8 +142,8 @@ pub(super) fn disk(number: usize) -> String {
 /// boot from.
 ///
 /// A guest's flush only reaches the host's page cache, which is durable enough for a test. An I/O
-/// error on the host pauses the guest and so ends the test. The guest thus never mistakes it for an
-/// error of its own disk.
+/// error on the host pauses the guest and so ends the test. The guest therefore never mistakes the
+/// host's error for an error of its own disk.
 pub(super) fn storage(hardware: &Hardware, boot_from: Option<usize>) -> Vec<String> {
     let disks = (0..=hardware.empty_disks.len()).map(|number| {
 let name = disk(number);
@@ -160,9 +164,9 @@ let is_boot_disk = boot_from.is_some_and(|index| index + 1 == number);
 /// The arguments for a network interface that is connected to the socket at `descriptor`. Without a
 /// `mac`, the agent assigns the address.
 ///
-/// `guest_announce=off` avoids a crash in QEMU 10.0. After a restore without announcements, it has
-/// freed the timer for the guest's announcements, and uses that timer when the guest resets the
-/// device.
+/// `guest_announce=off` avoids a crash in QEMU 10.0. We restore guests without the announcement of
+/// their MAC addresses that normally follows a migration. QEMU then frees the timer for those
+/// announcements, but still uses that timer when the guest resets the device.
 pub(super) fn network_interface(descriptor: RawFd, mac: Option<[u8; 6]>) -> Vec<String> {
     let mac = mac.map(|mac| format!(",mac={}", mac.map(|byte| format!("{byte:02x}")).join(":")));
     split(&format!(

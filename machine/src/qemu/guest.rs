@@ -1,4 +1,7 @@
 //! Implements [`Machine`] for one running QEMU process.
+//!
+//! The *agent* is our program inside each machine, which carries out the host's requests. QMP is
+//! QEMU's control protocol.
 
 use std::fs::File;
 use std::io::{PipeReader, Write};
@@ -54,10 +57,11 @@ pub(super) struct QemuGuest {
     ram: File,
     /// Serialises screenshots, which all use the same file.
     screenshot_lock: Mutex<()>,
-    /// `None` for the guest of a KVM trial, which never leaves its initramfs.
+    /// `None` for the guest that only tests whether KVM works. That guest never leaves its
+    /// initramfs.
     storage: Option<GuestStorage>,
-    /// Whether losing the agent is a fault. It is not for a system that was booted from a disk,
-    /// which stops its agent like any other service.
+    /// Whether losing the agent is a fault. This is false for a system that was booted from a disk,
+    /// because such a system stops its agent like any other service.
     pub needs_agent: bool,
 }
 

@@ -21,9 +21,9 @@ const PUNCTUATION: [(&str, char, char); 11] = [
 /// The characters that the keys 0 to 9 give with shift.
 const SHIFTED_DIGITS: &str = ")!@#$%^&*(";
 
-/// Returns the events that press the keys in order and release them in reverse. They form one
-/// batch, so that a slow guest does not see a key as held down. A name such as `0x1c` is a raw key
-/// number.
+/// Returns the events that press the keys in order and release them in reverse. The events are sent
+/// as one batch, so that a slow guest does not see a key as held down. A name such as `0x1c` is a
+/// raw key number.
 pub(super) fn events(keys: &str) -> Result<Vec<Value>> {
     let names = names(keys)?;
     let event = |name: &String, down: bool| {

@@ -1,5 +1,7 @@
 //! Saves and loads the state of QEMU's devices, by migrating to or from a file. The migration
 //! leaves the RAM out, because the snapshot reads that directly from its memory file.
+//!
+//! QEMU runs in a sandbox and is not trusted, because a guest may have taken it over.
 
 use std::fs;
 use std::thread;
@@ -20,6 +22,7 @@ const MIGRATION_TIMEOUT: Duration = Duration::from_secs(60);
 /// The state of a guest apart from its RAM and disks, as [`crate::Machine::capture`] encodes it.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SavedMachine {
+    /// The state of the host's connection to the agent, which is our program inside the guest.
     pub connection: SavedConnection,
     pub devices: DeviceState,
 }
@@ -61,7 +64,7 @@ pub(super) fn load(
     devices: DeviceState,
 ) -> Result<()> {
     let file = directory.join(STATE_FILE);
-    // QEMU could have left a link here, which the write would follow.
+    // QEMU could have left a symbolic link here, which the write would follow.
     files::remove(&file)?;
     fs::write(&file, devices.stream).path_context("write", &file)?;
     migrate(monitor, "migrate-incoming")?;

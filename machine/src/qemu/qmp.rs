@@ -38,7 +38,7 @@ pub(super) struct QmpClient {
 struct EventState {
     /// The events that the test script has not taken yet.
     events: VecDeque<Value>,
-    /// The name of an event that is currently not queued, because a snapshot causes it.
+    /// The name of an event to leave out of `events` for now, because a snapshot causes the event.
     suppressed_event: Option<&'static str>,
     /// Whether a command that may pause the guest is in progress.
     may_pause: bool,
@@ -48,7 +48,8 @@ struct EventState {
     disk_error: Option<String>,
     /// The reason in the `SHUTDOWN` event, such as "guest-reset".
     shutdown_reason: Option<String>,
-    /// When the agent's port was closed in the guest, unless it has been opened again.
+    /// When the guest closed the virtio-serial port of the agent, which is our program inside the
+    /// guest. It is `None` while the port is open.
     port_closed: Option<Instant>,
 }
 

@@ -1,5 +1,5 @@
-//! Records the switch's frames, in one file for each VLAN. The files have the format of
-//! pcap-savefile(5), which Wireshark and tcpdump read.
+//! Records the frames that pass through the virtual Ethernet switch, in one file for each VLAN. The
+//! files have the format of pcap-savefile(5), which Wireshark and tcpdump read.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -59,8 +59,8 @@ impl PacketCapture {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 fs::create_dir_all(&self.directory)?;
-                // The file may exist, because a forked test case continues with a copy of its
-                // parent's capture.
+                // The file may exist, because a network that is restored from a snapshot continues
+                // with a copy of the files that the snapshot holds.
                 let path = self.directory.join(format!("vlan{vlan}.pcap"));
                 let mut file = File::options().create(true).append(true).open(path)?;
                 let size = file.metadata()?.len() as usize;

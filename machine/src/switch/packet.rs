@@ -1,5 +1,5 @@
-//! Parses the few Ethernet and IP header fields that the switch needs. Frames come from machines,
-//! so any of them may be malformed.
+//! Parses the few Ethernet and IP header fields that the virtual switch between a test's machines
+//! needs. Frames come from machines, so any of them may be malformed.
 
 use std::net::IpAddr;
 
@@ -15,7 +15,8 @@ const IPV6: u16 = 0x86dd;
 const HOP_BY_HOP: u8 = 0;
 const IGMP: u8 = 2;
 const ICMPV6: u8 = 58;
-/// The ICMPv6 types above this one are for discovering neighbours, routers and multicast groups.
+/// The ICMPv6 type of an echo reply. Higher types are for discovering neighbours, routers and
+/// multicast groups.
 const ECHO_REPLY: u8 = 129;
 const ROUTER_SOLICITATION: u8 = 133;
 /// TCP, UDP and SCTP.

@@ -1,5 +1,7 @@
-//! The output side of a switch port: a queue that holds each frame until its delay has passed, and
-//! a thread that then writes it to the machine's socket.
+//! The output side of one port of the virtual switch that connects a test's machines: a queue that
+//! holds each frame until its delay has passed, and a thread that then writes the frame to the
+//! machine's socket. A delay is one of the *faults* that a test can inject between two machines. To
+//! *heal* is to remove all faults.
 //!
 //! On the socket, each frame follows its length in four big-endian bytes.
 
@@ -31,14 +33,17 @@ pub(super) struct Frame(Arc<[u8]>);
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Flow {
     pub sender: MachineId,
-    /// For a routed packet, the origin and the target whose faults are applied on this hop.
+    /// For a routed packet, the machines that own its source and its destination address, if the
+    /// faults between those machines are applied on this hop.
     pub ends: Option<(MachineId, MachineId)>,
 }
 
 /// The state of an [`Outbox`] in a snapshot. The durations count from the moment of the snapshot.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedQueue {
+    /// Each frame with its remaining delay and its sender.
     frames: Vec<(Duration, MachineId, Vec<u8>)>,
+    /// The remaining delay of each flow's latest frame.
     latest: Vec<(Flow, Duration)>,
     healed: HashSet<MachineId>,
 }
@@ -149,8 +154,9 @@ impl Outbox {
         }
     }
 
-    /// Tells the outbox that all faults were removed. A sender's next frame must neither overtake
-    /// its delayed frames nor wait for them, so that frame will end their delay.
+    /// Tells the outbox that all faults were removed. A sender's next frame must not overtake that
+    /// sender's delayed frames, and must not wait for them either. So when the next frame arrives,
+    /// the delayed frames become due at once.
     pub(super) fn heal(&self) {
         let queue = &mut *self.queue.lock();
         queue.healed.extend(queue.latest.drain().map(|(flow, _)| flow.sender));
@@ -180,7 +186,6 @@ impl Outbox {
     pub(super) fn is_delivered(&self) -> bool {
         let mut unread: libc::c_int = 0;
         let is_writing = self.queue.lock().is_writing;
-        // SAFETY: the descriptor is open, and this writes one `int`.
         if let Some(socket) = &self.socket {
             // On a Unix socket, `TIOCOUTQ` gives the amount of written data that the peer has not
             // read.

@@ -1,8 +1,8 @@
-//! Saves and restores the switch as part of a snapshot: the queued frames, the faults, and the
-//! switch's tables.
+//! Saves and restores the virtual switch between a test's machines as part of a snapshot: the
+//! queued frames, the faults, and the switch's tables.
 //!
-//! To take a snapshot, call [`Switch::hold`], freeze the machines, call [`Switch::save`], and
-//! finally call [`Switch::release`].
+//! To take a snapshot, call [`Switch::hold`], pause (*freeze*) the machines, call [`Switch::save`],
+//! and finally call [`Switch::release`].
 
 use std::sync::Arc;
 
@@ -115,15 +115,15 @@ impl Switch {
         state.delivery_count = count;
     }
 
-    /// Mixes `number` into the random number generator, so that forks with different numbers see
-    /// different loss and jitter.
+    /// Mixes `number` into the random number generator, so that networks which are restored from
+    /// one snapshot see different loss and jitter if they get different numbers.
     pub fn reseed_faults(&self, number: u64) {
         let rng = &mut self.0.lock().faults.rng;
         rng.seed(rng.get_seed() ^ fastrand::Rng::with_seed(number).u64(..));
     }
 
-    /// Waits until the switch has forwarded all frames that one machine has sent, or that all have
-    /// sent if that is `None`.
+    /// Waits until the switch has forwarded all frames that the machine `machine_id` has sent. With
+    /// `None`, it waits for the frames of all machines.
     pub(super) fn drain(&self, machine_id: Option<MachineId>) -> Result<(), InFlight> {
         let is_selected =
             |port: &&Port| machine_id.is_none_or(|selected| selected == port.machine_id);

@@ -158,7 +158,8 @@ fn faults_count_on_the_last_hop_only_behind_nat() {
     let (switch, [a, router]) = with_router();
     let far = switch.plug(2, 0, 2).unwrap();
     let routers_far_side = switch.plug(1, 1, 2).unwrap();
-    // The first hop of this packet shows both ends, so its last hop adds no fault.
+    // On its first hop, this packet has the addresses of both machines, so its last hop adds no
+    // fault.
     write(&far, &datagram(9, 1, 1));
     assert_eq!(receive(&routers_far_side), 1);
     switch.add_fault(2, 0, Fault::Loss(1.0));

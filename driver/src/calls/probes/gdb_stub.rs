@@ -1,9 +1,10 @@
-//! Lets gdb on the host debug one thread that a watch holds in a machine.
+//! Lets gdb on the host debug one thread in a machine. The thread is *held*: it has stopped at a
+//! watch, which is a breakpoint that the test script has set.
 //!
 //! This is a server for gdb's remote serial protocol, built on the crate `gdbstub`. It turns gdb's
-//! reads and writes of registers and memory into requests to the machine's agent. gdb resumes the
-//! thread only to call a function for an expression, and the process's other threads may be running
-//! meanwhile.
+//! reads and writes of registers and memory into requests to the *agent*, which is our program
+//! inside the machine. gdb resumes the thread only to call a function for an expression, and the
+//! process's other threads may be running meanwhile.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
@@ -220,8 +221,9 @@ impl Breakpoints for ThreadTarget<'_> {
 }
 
 impl SwBreakpoint for ThreadTarget<'_> {
-    /// Writes only the breakpoints on the stack. gdb also sets some in code for its own purposes,
-    /// but the process's other threads could run into those.
+    /// Writes only the breakpoints on the stack. gdb also sets some breakpoints in code for its own
+    /// purposes, but those are not written, because the process's other threads could run into
+    /// them.
     fn add_sw_breakpoint(&mut self, address: u64, _kind: usize) -> TargetResult<bool, Self> {
         if address.abs_diff(self.register(offset_of!(user_regs_struct, rsp))) < MAX_STACK_DISTANCE {
             self.write_addrs(address, &[BREAKPOINT_INSTRUCTION])?;

@@ -1,4 +1,7 @@
-"""Runs inside gdb, and carries out one of a test script's calls on a thread that a watch holds.
+"""Runs inside gdb, and carries out one of a test script's calls on a stopped thread.
+
+The thread runs in a virtual machine. It has stopped at a *watch*, which is a breakpoint that the
+script has set on a function or a source line.
 
 The calls are `probe`, `backtrace` and `force_return`. The driver (`../probes.rs`) writes the call
 to /request as JSON, and serves gdb's remote protocol on /exchange/socket. This program writes
@@ -9,8 +12,10 @@ The request has these keys:
 - "method", "expression" and "frame": the script's call.
 - "files": the binaries that the process has mapped, in the order of their addresses.
 - "binary": the machine's path of the watched binary.
-- "stops": "depths" pairs each address at which the watch can hold a thread with the number of
-  inlined calls that enclose the watched code there. "result" says what the function returns.
+- "stops": an object with the keys "depths" and "result". "depths" lists the addresses at which
+  the watch can stop a thread, each with the number of inlined calls that enclose the watched code
+  there. "result" is the kind of value that the function returns: "nothing", "integer", "float",
+  "double", "any" (not known) or "impossible" (cannot be forced).
 """
 
 import itertools

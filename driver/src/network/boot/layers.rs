@@ -1,8 +1,13 @@
 //! Finds, restores and takes the snapshots that let a guest skip parts of its boot.
 //!
-//! A guest boots in layers, and each layer's cache key covers only what the boot has depended on so
-//! far. Different machines therefore share their early layers. If several need a layer that has no
-//! snapshot yet, a file lock makes one of them boot it while the others wait.
+//! A *guest* is a machine under QEMU. It boots in up to three *layers* ([`BootLayer`]), and each
+//! layer's cache key covers only what the boot has depended on so far. Different machines therefore
+//! share their early layers. If several machines need a layer that has no snapshot yet, a file lock
+//! makes one machine boot that layer while the other machines wait for its snapshot.
+//!
+//! The *agent* is our program inside each machine, which carries out the host's requests. A
+//! snapshot consists of named files, called *entries*. A guest is *frozen* while it is paused for a
+//! snapshot.
 
 use std::fs::File;
 use std::time::Duration;
@@ -30,7 +35,8 @@ const THAW_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a boot waits for another machine to take a snapshot that both need.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The cache entry which says that systemd's boot cannot be split at a [`BootLayer::System`].
+/// The cache entry which says that systemd starts further units along with the early ones, so that
+/// no snapshot can be taken at [`BootLayer::System`].
 struct UnsplittableBoot;
 
 impl CacheEntry for UnsplittableBoot {
@@ -47,8 +53,8 @@ pub(super) enum BootLayer {
     Kernel,
     /// systemd has started the early units, which do not depend on the machine's own configuration.
     System,
-    /// The machine is configured, and systemd has booted. The agent's own jobs have not been
-    /// started.
+    /// The machine is configured, and systemd has booted. The background programs that the agent
+    /// runs without systemd (the option `jobs`) have not been started.
     Ready,
 }
 
@@ -67,7 +73,8 @@ pub(super) struct BootSnapshots<'a> {
     network: &'a TestNetwork<'a>,
     store: &'a Store,
     node: &'a NetworkNode,
-    /// Whether this is the guest's first boot in the test. A later boot has only the kernel layer.
+    /// Whether this is the guest's first boot in the test. A later boot has only the kernel layer,
+    /// because the snapshots of the other layers include the disks.
     has_empty_disks: bool,
     /// The layers of this boot in their order, each with its cache key.
     keys: Vec<(BootLayer, CacheKey)>,
@@ -153,7 +160,7 @@ impl<'a> BootSnapshots<'a> {
         }
     }
 
-    /// Whether an earlier boot has found that systemd does not keep to this boot's early units.
+    /// Whether an earlier boot has found that systemd starts more than this boot's early units.
     pub(super) fn is_known_as_unsplittable(&self) -> bool {
         let Some(key) = self.key(BootLayer::System) else { return false };
         self.store.cache().get::<UnsplittableBoot>(&key.path().to_string()) == Some(true)
@@ -170,8 +177,9 @@ impl<'a> BootSnapshots<'a> {
         self.keys.iter().find(|(known, _)| *known == layer).map(|(_, key)| *key)
     }
 
-    /// Looks for the snapshot of a layer. If a shared layer has none, this waits for any other boot
-    /// that is about to take it, and otherwise keeps the layer's lock so that this boot takes it.
+    /// Looks for the snapshot of a layer. If a layer that machines share has no snapshot, this
+    /// waits for any other boot that is about to take one. If there is still no snapshot then, this
+    /// keeps the layer's lock, so that [`Self::save`] takes the snapshot.
     fn find_or_lock(&mut self, layer: BootLayer, key: &CacheKey) -> Result<Option<Snapshot>> {
         let context = self.network.context;
         let is_cold = context.settings.cold;
@@ -228,7 +236,7 @@ impl<'a> BootSnapshots<'a> {
             let messages = self.node.log.boot_messages();
             writer.add(
                 MESSAGES_ENTRY,
-                &messages.ok_or_else(|| Error::failure("it has logged too much"))?,
+                &messages.ok_or_else(|| Error::failure("it has logged too much while it booted"))?,
             )
         };
         // The guest has to run on even if it could not be saved.

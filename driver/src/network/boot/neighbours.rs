@@ -1,14 +1,16 @@
-//! Computes permanent ARP and NDP entries for a container in a large network.
+//! Computes the ARP and NDP entries that a container in a large network gets in advance.
 //!
 //! The host's kernel holds at most 1,024 learned neighbour entries for all its containers together,
-//! and 33 containers that talk to each other would fill that table. Permanent entries do not count.
+//! and 33 containers that talk to each other would fill that table. The entries from this module
+//! are added as "externally learned", which the kernel does not count towards that limit.
 
 use std::sync::Arc;
 
 use store_agent::{Interface, Neighbour};
 use store_vmimage::Manifest;
 
-/// With up to this many other machines, a container discovers its neighbours as a guest does.
+/// With up to this many other machines, a container discovers its neighbours with ARP and NDP, as a
+/// virtual machine does.
 const MAX_DISCOVERED_MACHINES: usize = 8;
 
 /// Returns an entry for each address that another of `machines` has on one of the VLANs of
