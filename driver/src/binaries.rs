@@ -19,7 +19,8 @@ use store_watch::Binary;
 /// which it has not changed.
 const STORE_CHANGE_TIME: &str = "1.0";
 
-/// The binaries that one test has looked at so far. All cases of the test share this value.
+/// The binaries that one test has looked at so far. The whole test shares this value, even if it
+/// runs several networks of machines.
 #[derive(Default)]
 pub(crate) struct MachineBinaries {
     /// The list of the files in each root file system that the machines use.

@@ -61,8 +61,8 @@ impl MachineHarness {
     /// containers) that will run them.
     ///
     /// The machines can read the store objects whose paths occur in `script_text`. `build_tree`
-    /// creates the tree of the test's cases and their steps, and is given the value of
-    /// [`TestContext::host_key`].
+    /// creates the tree of the test's scenarios (cases) and their pieces of Python (steps), and is
+    /// given the value of [`TestContext::host_key`].
     pub(crate) fn create_context<'a>(
         &'a self,
         job: &'a BuildJob<'a>,

@@ -2,7 +2,7 @@
 //! process together stay within the host's memory and cores.
 //!
 //! The unit that is limited is the *branch*: one network of machines and one Python process, which
-//! run some of a test's cases.
+//! run some of a test's scenarios.
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -119,9 +119,7 @@ impl CaseRunner<'_> {
         let worker_count = if settings.debug { 1 } else { settings.jobs.clamp(1, runs.len()) };
         let case_count = runs.iter().filter(|run| run.case != SETUP_CASE).count();
         if !context.backends.supports_snapshots() && case_count > 1 {
-            context.show(
-                "a container cannot fork, so each case runs the shared steps for itself",
-            );
+            context.show("a container cannot fork, so each case runs the shared steps for itself");
         }
         self.queue_first_tasks(runs)?;
         thread::scope(|scope| {

@@ -150,8 +150,9 @@ fn locate_external_program(
 /// Returns the file name and the host's path of a file or directory within one of the inputs of the
 /// test's derivation. Symbolic links are refused, because they could lead to the host's own files.
 fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
-    let missing =
-        || Error::input(format!("coverage.objects: {path} is not a file or a directory in the store"));
+    let missing = || {
+        Error::input(format!("coverage.objects: {path} is not a file or a directory in the store"))
+    };
     let (object, relative_path) = job.store.split_path(Path::new(path)).ok_or_else(missing)?;
     let tree = job.store.tree(&job.declared_input(&object.to_string())?)?;
     let index = tree

@@ -57,8 +57,8 @@ impl<'a> Deadline<'a> {
     }
 }
 
-/// Returns the error for a test or a case that has exceeded a time limit. `option` is the name of
-/// the option, in the test's Nix file, that sets the limit.
+/// Returns the error for a test, or one of its scenarios (cases), that has exceeded a time limit.
+/// `option` is the name of the option, in the test's Nix file, that sets the limit.
 pub(crate) fn timeout_error(option: &str, limit: Duration) -> Error {
     Error::failure(format!("it ran into its {option} of {limit:?}")).with_kind(ErrorKind::TimedOut)
 }

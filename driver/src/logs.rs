@@ -1,9 +1,9 @@
 //! Where the output of a running test goes: to the user's terminal, and to the log files of its
 //! result.
 //!
-//! A *branch* is one network of machines and one Python process, which run some of a test's cases.
-//! Each branch has a [`BranchLog`], and each of its machines has a [`MachineLog`]. Machines are not
-//! trusted, so everything that is kept of their output is bounded.
+//! A *branch* is one network of machines and one Python process, which run some of a test's
+//! scenarios. Each branch has a [`BranchLog`], and each of its machines has a [`MachineLog`].
+//! Machines are not trusted, so everything that is kept of their output is bounded.
 
 mod boot_recording;
 mod counters;

@@ -1,7 +1,7 @@
 //! One machine of a test's network, through all its boots.
 //!
 //! A [`NetworkNode`] exists for as long as its network does, whether the machine is on or off. Each
-//! boot gives it a new [`Machine`], which is the running guest or container.
+//! boot gives it a new [`Machine`], which is the running virtual machine or container.
 
 use std::sync::Arc;
 

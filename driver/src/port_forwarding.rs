@@ -47,7 +47,10 @@ impl PortForwards {
         if let Err(cause) = &bound
             && matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied)
         {
-            log.show(&format!("{name}: cannot listen on port {} of the host: {cause}", forward.host));
+            log.show(&format!(
+                "{name}: cannot listen on port {} of the host: {cause}",
+                forward.host
+            ));
             bound = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
         }
         let listener = bound.context("listen on loopback")?;

@@ -137,7 +137,8 @@ impl ScriptProcess {
         }
         let status = self.process.wait_timeout(EXIT_TIMEOUT);
         let status = status.map_or("it is still running".into(), |status| status.to_string());
-        let error = Error::failure(format!("Python disconnected before the script's end ({status})"));
+        let error =
+            Error::failure(format!("Python disconnected before the script's end ({status})"));
         Ok(ScriptEnd::Failed { error, line: None })
     }
 

@@ -28,7 +28,8 @@ const MAX_EVENT_BYTES: usize = 128 << 20;
 const MAX_HOLDS: usize = 4096;
 /// The most programs that are listed for one watch.
 const MAX_PROGRAMS: usize = 256;
-/// The offset of the guest's clock is estimated from this many of the latest updates.
+/// The offset between the machine's clock and the network's clock is estimated from this many of
+/// the latest updates.
 const CLOCK_SAMPLES: usize = 32;
 
 /// The watches of one machine, shared between the script's calls and the thread that reads the

@@ -4,6 +4,8 @@
 //! One thread writes the requests. Another thread reads the agent's messages, called *events*, and
 //! passes each event to the pending request that it answers or to the machine's [`Observer`]. No
 //! function here waits for the machine without a timeout, because the machine is not trusted.
+//!
+//! The comments below call the machine the *guest*, whether it is a virtual machine or a container.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -25,7 +27,7 @@ use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
 use crate::{DrainableReader, Observer};
 
 /// How many replies may be queued for one request before the reading thread blocks, which in turn
-/// blocks the guest.
+/// blocks the agent.
 const REPLY_BACKLOG: usize = 16;
 
 /// Sends requests to one machine's agent.

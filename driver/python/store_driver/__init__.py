@@ -1,7 +1,8 @@
 """The Python API that test scripts use to control their machines.
 
-The package is a thin client of the driver, which is written in Rust. docs/reference/protocol.md
-describes the protocol between them. The docstrings of the public functions become
+The package is a thin client of the driver: the part of `store`, written in Rust, that runs the
+machines and carries out the script's calls. docs/reference/protocol.md describes the protocol
+between this package and the driver. The docstrings of the public functions become
 docs/reference/api.md.
 """
 

@@ -1,6 +1,15 @@
-"""The program that runs a test's script, or an interactive prompt, in the driver's sandbox.
+"""The program that runs a test's script, or an interactive prompt, in a sandbox.
 
-It asks the driver for the script, checks it, runs its steps, and reports the result to the driver.
+The *driver* is the part of `store`, written in Rust, that runs a test's machines and carries out
+its script's calls. This program asks the driver for the script, checks the script for mistakes,
+runs it, and reports the result to the driver.
+
+A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+written as a list of *steps*, each of which is a piece of Python.
+
+Where cases continue differently, the driver *forks* the test: it restores the machines from a
+snapshot, and starts this program again. The new process first *replays* the earlier steps, which
+means that it runs them with the recorded answers to their calls.
 """
 
 import os
@@ -19,7 +28,8 @@ from .watches import all_events, wait_for_all, wait_for_any
 
 # The driver passes its socket as this file descriptor.
 DRIVER_SOCKET = 3
-# The directories in which a package from `extraPythonPackages` may have its modules.
+# The directories in which a package from the test's option `extraPythonPackages` may have its
+# modules.
 SITE_DIRECTORIES = ["lib/python3/dist-packages", "lib/python3.13/site-packages"]
 # The methods of `Driver` that a script can also call as plain functions.
 DRIVER_FUNCTIONS = [
@@ -140,7 +150,8 @@ def script_globals(connection: Connection, test: dict[str, Any]) -> dict[str, An
         **{f"vlan{vlan.nr}": vlan for vlan in driver.vlans},
         **{name: getattr(driver, name) for name in DRIVER_FUNCTIONS},
     }
-    # Importing unittest doubles the start-up time, so `t` exists only if the script may use it.
+    # Importing unittest doubles the start-up time, so the variable `t`, which has unittest's
+    # assertions, exists only if the script may use it.
     texts = [test["script"], *(text for steps in test["cases"].values() for text in steps)]
     if test["mode"] in {"debug", "prompt"} or re.search(r"\bt\b", "\n".join(texts)):
         from unittest import TestCase

@@ -1,5 +1,6 @@
-"""The methods of `Machine` that run commands, and the helpers that its other methods
-are built on.
+"""The methods of `Machine` that run commands, and the helpers that its other methods are built on.
+
+Each method sends a call to the driver, which is the part of `store` that runs the machines.
 """
 
 from contextlib import AbstractContextManager
@@ -10,7 +11,9 @@ from .waiting import Timeout, seconds
 
 
 class Commands:
-    """The base class of the parts of `Machine`."""
+    """The base class of the classes, such as `Files` and `Screen`, from which `Machine`
+    inherits.
+    """
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection = connection
@@ -122,7 +125,9 @@ class Commands:
         self._call("power_on", quiet=True)
 
     def _assertion_error(self, problem: str, seen: str = "") -> RequestedAssertionFailed:
-        """Returns the exception for a failed check. It quotes the last lines of `seen`."""
+        """Returns the exception for a failed check. Its message quotes the last lines of `seen`,
+        which is the text that the check has searched.
+        """
         lines = [line.rstrip()[:200] for line in seen.splitlines() if line.strip()][-25:]
         message = f"{self.name}: {problem}"
         if lines:

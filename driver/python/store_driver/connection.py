@@ -1,7 +1,14 @@
 """The client side of the protocol between a test script and the driver.
 
-docs/reference/protocol.md describes the messages. Any thread may make calls, and any number of
-calls may be open at once. One background thread reads the replies and hands them to their calls.
+The *driver* is the part of `store`, written in Rust, that runs a test's machines and carries out
+its script's calls. docs/reference/protocol.md describes the messages.
+
+Any thread may make calls, and any number of calls may be open at once. One background thread reads
+the replies and hands them to their calls.
+
+A *fork* is a copy of the test's machines that was restored from a snapshot. The Python process of a
+fork *replays* the script up to that snapshot, with recorded answers to its calls. A *polling
+condition* is a check that the script wants repeated for as long as a `with` block runs.
 """
 
 import itertools
@@ -21,9 +28,11 @@ from typing import Any, TypeVar
 SCRIPT_FILE_NAME = "<testScript>"
 # While a call waits for its result, the polling conditions are checked at this interval in seconds.
 POLL_INTERVAL = 0.1
-# All threads that this package starts have this name, which tells them from the script's threads.
+# All threads that this package starts have this name, which distinguishes them from the script's
+# threads.
 CLIENT_THREAD_NAME = "store-driver"
-# True in the driver's sandbox. False when another program, such as pytest, imports this package.
+# True in the sandbox in which the driver runs test scripts. False when another program, such as
+# pytest, imports this package.
 IN_SANDBOX = "STORE_SCRIPT" in os.environ
 
 T = TypeVar("T")
@@ -136,7 +145,8 @@ class Connection:
     def __init__(self, descriptor: int, out: Path) -> None:
         # The directory in which the script saves files for the test's result.
         self.out = out
-        # The driver's last message to a client of `store forks`, which says how the fork ended.
+        # The driver's last message to a client of `store forks`, the command that gives forks to
+        # other tools. The message says how the fork ended.
         self.ending: dict[str, Any] = {}
         self.check_polling_conditions: Callable[[], None] = lambda: None
         self.observer = Observer()
@@ -202,7 +212,9 @@ class Connection:
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Keeps this thread's calls out of the record for forks, because they depend on timing."""
+        """Keeps this thread's calls out of the record that forks replay. This is for calls whose
+        number depends on timing.
+        """
         previous = self.is_unrecorded()
         self._thread_state.is_unrecorded = True
         try:

@@ -16,7 +16,8 @@ MAX_MATCH_LENGTH = 1 << 16
 
 
 class Console(Commands):
-    # The console's output since the last match, and the offset up to which it has been read.
+    # The console's output since the last match of `wait_for_console_text`, and the byte offset up
+    # to which that output has been fetched.
     _unread = ""
     _position = 0
 

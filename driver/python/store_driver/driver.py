@@ -1,5 +1,8 @@
 """The parts of the script API that are not about one machine: `driver`, `log` and polling
 conditions.
+
+The *driver* is the part of `store`, written in Rust, that runs a test's machines and carries out
+its script's calls. The class `Driver` is the script's handle on the test as a whole.
 """
 
 import math
@@ -21,6 +24,7 @@ class PollingConditionError(RequestedAssertionFailed):
 
 
 class VLan(NamedTuple):
+    # The VLAN's number. The name is that of the NixOS test driver.
     nr: int
 
 
@@ -79,7 +83,8 @@ class PollingCondition:
 
     def check_if_due(self) -> None:
         is_due = time.monotonic() >= self._last_check_time + self._interval
-        # The check makes calls to the driver. The lock keeps those from starting the check again.
+        # The check makes calls to the driver. The lock keeps those calls from starting the check
+        # again.
         if is_due and self._checking.acquire(blocking=False):
             try:
                 if not self._holds():
@@ -164,8 +169,8 @@ class Driver:
         return make if fun_ is None else make(fun_)
 
     def check_polling_conditions(self) -> None:
-        """Checks each active polling condition whose interval has passed. Every other call does
-        this by itself.
+        """Checks each active polling condition whose interval has passed. The other functions of
+        this API do that automatically.
         """
         if self.polling_conditions and not self._connection.observer.is_replaying:
             with self._connection.unrecorded():

@@ -155,8 +155,8 @@ def unpack(archive: "TarFile", target: Path) -> None:
 def make_writable(member: "TarInfo") -> "TarInfo":
     """Makes a file writable, because files in the store are read-only.
 
-    The modification time is cleared too. It would otherwise change the bytes that a fork's replay
-    sends.
+    The modification time is cleared too. When a test continues from a snapshot, the script's
+    earlier code runs again and must send the same bytes, but the time could differ.
     """
     member.mode |= 0o200
     member.mtime = 0

@@ -1,8 +1,12 @@
 """Lets a test's cases continue from an earlier step, each in a Python process of its own.
 
-When a test forks, the machines are restored from a snapshot, but Python's state cannot be. So each
-step is recorded when it first runs, and a fork's process replays the earlier steps from those
-records. recorder.py does the recording.
+A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
+written as a list of *steps*, each of which is a piece of Python.
+
+Where cases continue differently, the test *forks*: the machines are restored from a snapshot, but
+Python's state cannot be restored that way. So each step is recorded when it first runs, and a
+fork's process *replays* the earlier steps: it runs them again, and their calls get the recorded
+answers. recorder.py does the recording.
 """
 
 import os
@@ -18,7 +22,10 @@ from .recorder import Recorder
 
 
 class ForkSupport:
-    """In these methods, `depth` is the number of steps that come before a step."""
+    """Records and replays the steps of one Python process.
+
+    In the methods, `depth` is the number of steps that come before a step.
+    """
 
     def __init__(self, connection: Connection, variables: dict[str, Any]) -> None:
         self._variables = variables

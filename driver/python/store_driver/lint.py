@@ -21,6 +21,7 @@ DYNAMIC_NAMES = {"exec", "globals", "locals", "vars", "NameError"}
 DYNAMIC_ATTRIBUTES = {"setattr", "hasattr", "AttributeError"}
 # Python defines these in every module.
 IMPLICIT_NAMES = {"__annotations__", "__builtins__", "__file__"}
+# These methods work only if the test's Nix file (its spec) sets `enableOCR`.
 OCR_METHODS = {"get_screen_text", "get_screen_text_variants", "wait_for_text"}
 
 # A line number and a message.
@@ -145,8 +146,8 @@ def all_scopes(scope: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:
 
 
 def is_unknown_star_import(node: ast.AST) -> bool:
-    """A star import may define any name. The prelude is the exception, as it only has
-    type hints.
+    """A star import may define any name. The module `store_driver.prelude` is the exception,
+    because it has only type hints.
     """
     is_star = isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
     return is_star and getattr(node, "module", "") != f"{__package__}.prelude"

@@ -1,7 +1,7 @@
 """`Machine`, through which a script controls one machine.
 
-Its methods have the names and arguments of the NixOS test driver. This file has those for power,
-time and ports, and the base classes have the rest.
+Its methods have the names and arguments of the NixOS test driver. This file has the methods for
+power, time and ports, and the base classes have the other methods.
 """
 
 from datetime import UTC, datetime
@@ -27,7 +27,9 @@ class Machine(Console, Files, Screen, Services, Watching):
 
     @booted.setter
     def booted(self, _: bool) -> None:
-        """Does nothing. NixOS scripts set this after a reboot, which our driver detects itself."""
+        """Does nothing. Scripts for NixOS set this attribute after a reboot, but `store` detects a
+        reboot by itself.
+        """
 
     connected = booted
 

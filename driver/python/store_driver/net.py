@@ -7,6 +7,7 @@ from .connection import Connection
 from .machine import Machine
 from .waiting import Timeout, seconds
 
+# One side of a fault: a machine, or a group of machines.
 Side = Machine | Iterable[Machine]
 
 

@@ -1,7 +1,9 @@
 """Records a script's clocks and random numbers, so that a replay of a step sees the same values.
 
-recorder.py explains why steps are replayed. This module patches `time`, `random` and `os.urandom`
-so that their results pass through the recorder.
+A *step* is one piece of a test's Python. When a test continues from a snapshot (*forks*), a new
+Python process *replays* the earlier steps, which means that it runs them again with the answers
+that recorder.py has recorded. This module patches `time`, `random` and `os.urandom` so that their
+results pass through the recorder.
 """
 
 import os
@@ -48,8 +50,8 @@ class Nondeterminism:
         patch(random.Random, seed=seed_generator)
 
     def begin_step(self) -> None:
-        """Reseeds `random`, so that sibling forks get different numbers, unless the script set a
-        seed.
+        """Reseeds `random`, so that forks from the same snapshot get different numbers. This does
+        nothing if the script has set a seed.
         """
         if not self._script_chose_seed:
             self._real_seed(os.urandom(32))

@@ -1,7 +1,10 @@
 """Reads the text in a screenshot with Tesseract.
 
 Tesseract is made for large dark print on a light page, so the picture is enlarged and inverted
-first. The driver also runs this module as a program, for clients outside its sandbox.
+first.
+
+`store` also runs this module as a program, on behalf of tools such as pytest, which may have no
+Tesseract of their own.
 """
 
 import io
@@ -25,7 +28,8 @@ SPARSE = "11"
 def readings(png: bytes, deadline: Deadline, first: int = 0) -> Iterator[str]:
     """Yields the text as read in several ways, the most promising first, until the deadline.
 
-    `first` is the number of ways to skip.
+    A way is a choice of normal or inverted colours, and of a page segmentation mode. `first` is the
+    number of ways to skip.
     """
     grey = ImageOps.autocontrast(Image.open(io.BytesIO(png)).convert("L"))
     large = grey.resize((grey.width * SCALE, grey.height * SCALE), Image.Resampling.BICUBIC)

@@ -11,8 +11,8 @@ from .terminal import DISPLAY, ERRORS, KEYBOARD
 
 class Prompt(code.InteractiveConsole):
     def showtraceback(self) -> None:
-        """Shows an error from the driver without a traceback, which would only list
-        this package.
+        """Shows an error that `store` has reported without a traceback, because the traceback would
+        list only this package's own code.
         """
         if isinstance(error := sys.exception(), MachineError | RequestedAssertionFailed | Fatal):
             print(f"{type(error).__name__}: {error}", file=sys.stderr)

@@ -1,9 +1,17 @@
 """Records the steps of a test script, and replays them to restore the script's variables in a fork.
 
-A step's record holds the driver's answers to its calls, and the values that it got from elsewhere,
-such as clocks. In a replay, the step's code runs again, but its calls never reach the machines:
-they get the recorded answers. If the code does anything else than it did the first time, the
-replay has diverged. The driver is then told, and runs the case from the start instead.
+A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+scenarios (*cases*) that follow it. A *fork* is a copy of a test's machines that was restored from a
+snapshot. The snapshot does not hold the Python process, so a fork needs a new process with the same
+variables.
+
+A step's record holds the answers to its calls, which come from the *driver*, the part of `store`
+that runs the machines. The record also holds the values that the step got from elsewhere, such as
+clocks.
+
+In a replay, the step's code runs again, but its calls never reach the machines: they get the
+recorded answers. If the code behaves differently from the first time, the replay has *diverged*.
+The driver is then told, and runs that step for real instead.
 """
 
 import hashlib
@@ -25,7 +33,8 @@ MAX_RECORD_BYTES = 256 << 20
 UNRECORDED_METHODS = {"next", "finish", "explain", "input", "cancel", "resize"}
 # At the end of a step, calls that are still closing get this many seconds to finish.
 CLOSE_TIMEOUT = 2.0
-# A replayed call has diverged if the script polls it this many times without sending it input.
+# A replayed call has diverged if the script waits for it through this many polling intervals
+# without sending it input.
 MAX_IDLE_POLLS = 100
 
 
@@ -83,11 +92,11 @@ class Recorder(Observer):
         the reason.
         """
         if not self._wait_for_open_calls():
-            return "a call or a connection of the script's is still open"
+            return "the script still has a call or a connection open"
         if script_threads():
-            return "a thread of the script's is still running"
+            return "a thread that the script started is still running"
         if self._record_size > MAX_RECORD_BYTES:
-            return "its calls gave more than 256 MiB"
+            return "its calls returned more than 256 MiB"
         record = self._record
         self._record = StepRecord()
         record.final_state = final_state
@@ -114,7 +123,7 @@ class Recorder(Observer):
         if self._connection.is_unrecorded():
             return produce()
         # Values are kept separately for each thread and line of code. So if one place asks for a
-        # value more or less often in the replay, the other places still get theirs.
+        # value more or less often in the replay, the other places still get their own values.
         caller = sys._getframe(2)
         key = (threading.current_thread().name, kind, caller.f_code.co_filename, caller.f_lineno)
         values: deque[T] = self._record.values[key]
@@ -168,7 +177,7 @@ class Recorder(Observer):
         if self.is_replaying and (open_call := self._open_calls.get(call.number)):
             open_call.idle_polls += 1
             if open_call.idle_polls > MAX_IDLE_POLLS:
-                self.report_divergence(f"it sent less to {describe_call(open_call.key)}")
+                self.report_divergence(f"it sent less input to {describe_call(open_call.key)}")
 
     def _deliver_due_replies(self, open_call: OpenCall) -> None:
         """In a replay, delivers the recorded replies for which the script has sent enough input."""
@@ -177,7 +186,7 @@ class Recorder(Observer):
             _, reply = replies.popleft()
             if isinstance(reply, dict):
                 if open_call.input_hash.digest() != open_call.recorded.input_digest:
-                    self.report_divergence(f"it sent other bytes to {describe_call(open_call.key)}")
+                    self.report_divergence(f"it sent other input to {describe_call(open_call.key)}")
                 self._close(open_call)
             open_call.call.receive(reply)
 

@@ -144,13 +144,14 @@ class Screen(Commands):
             raise MachineError("reading the screen needs `enableOCR = true` in the spec")
         from .ocr import readings
 
-        # OCR takes seconds, so each reading is recorded, and a fork's replay does not repeat it.
+        # OCR takes seconds, so each reading is recorded for the new Python process that runs this
+        # code again when the test continues from a snapshot.
         texts = readings(self._picture(), Deadline(timeout))
         return iter(lambda: self._connection.observer.value("ocr", lambda: next(texts, None)), None)
 
     def _ask_for_readings(self, png: bytes, deadline: Deadline) -> Iterable[str]:
-        """Has the driver run the OCR, because outside its sandbox Tesseract may not be
-        installed.
+        """Has `store` run the OCR. This is for a tool such as pytest, whose host may not have
+        Tesseract installed.
         """
         for number in itertools.count():
             call = self._connection.open(
@@ -161,8 +162,8 @@ class Screen(Commands):
             yield text
 
     def _tty_text(self, tty: str | int, timeout: Timeout) -> str:
-        """Reads /dev/vcsaN, which holds four bytes for the size and the cursor, and then two per
-        cell.
+        """Reads /dev/vcsaN, which holds four bytes for the terminal's size and cursor, and then two
+        bytes for each character cell.
         """
         command = f"cat {shlex.quote(f'/dev/vcsa{tty}')}"
         cells = self._run("execute", command, timeout, quiet=True)[1]

@@ -1,4 +1,7 @@
-"""The methods of `Machine` for its systemd units, jobs, ports and sockets."""
+"""The methods of `Machine` for its systemd units, jobs, ports and sockets.
+
+A *job* is a background program that a machine's configuration declares in the option `jobs`.
+"""
 
 import shlex
 

@@ -1,7 +1,10 @@
-"""Compiles and runs the steps of one case, of which the first is `testScript`.
+"""Compiles and runs the steps of one case.
 
-All steps share their variables. Their lines are numbered as if they were one file, and the driver
-maps those numbers back to the spec.
+A *case* is one scenario of a test, and a *step* is one piece of its Python. The first step of every
+case is the test's setup script, `testScript`.
+
+All steps share their variables. Their lines are numbered as if they were one file, and `store` maps
+those numbers back to lines of the test's Nix file.
 """
 
 import linecache
@@ -28,7 +31,8 @@ class Steps:
 
     def compile(self, text: str) -> Callable[[], None]:
         """Compiles the next step, and returns a function that runs it."""
-        # Nix strips the indentation of a string only if it consists of spaces.
+        # Nix strips the indentation of a string only if the indentation consists of spaces, so tabs
+        # are stripped here.
         if re.match(r"\s*\t", text):
             from textwrap import dedent
 
@@ -52,7 +56,7 @@ class Steps:
         return next((error for error in self._errors if error and not is_clean_exit(error)), None)
 
     def describe_failure(self, error: BaseException) -> Failure:
-        """Describes an exception for the driver, with the innermost line of the script that raised
+        """Describes an exception for `store`, with the innermost line of the script that raised
         it.
         """
         lines = [line for _, line in script_frames(error)]

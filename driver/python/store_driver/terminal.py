@@ -9,8 +9,9 @@ from typing import Self
 
 from .connection import IN_SANDBOX, MachineError
 
-# The file descriptors of the user's terminal. In the sandbox, 1 and 2 lead to the test's log, so
-# the driver passes the terminal's output and error streams as 4 and 5.
+# The file descriptors of the user's terminal. In the sandbox in which `store` runs a test script, 1
+# and 2 lead to the test's log, so `store` passes the terminal's output and error streams as 4 and
+# 5.
 KEYBOARD, DISPLAY, ERRORS = (0, 4, 5) if IN_SANDBOX else (0, 1, 2)
 POLL_INTERVAL = 0.02
 
@@ -22,7 +23,7 @@ class Terminal:
 
     def __init__(self, address: str | None) -> None:
         if address is not None:
-            raise MachineError("a shell opens on your own terminal, not at an address")
+            raise MachineError("`address` is not supported: the shell opens on your own terminal")
         if "TERM" not in os.environ or not os.isatty(KEYBOARD):
             how = "`store vm -i` or `store vm --debug`" if IN_SANDBOX else "`pytest -s`"
             raise MachineError(f"this needs a terminal, and {how}")

@@ -1,8 +1,9 @@
 """Makes forwarded ports reachable from the script.
 
-The script's sandbox has its own loopback interface, so it cannot reach the ports on which the
-driver listens. This module listens on the same ports in the sandbox, and relays each connection
-through a call to the driver.
+The *driver*, which is the part of `store` that runs the machines, listens for each forwarded port
+on the host's loopback interface. The script runs in a sandbox that has a loopback interface of its
+own, so it cannot reach those ports. This module listens on the same ports in the sandbox, and
+relays each connection through a call to the driver.
 """
 
 import socket
@@ -26,8 +27,8 @@ def forward(
         params = {"machine": machine, "port": guest, "address": address, "quiet": True}
 
         def accept() -> None:
-            # This sleeps on an event, because time.sleep would be recorded as a part of the
-            # script's step.
+            # This sleeps on an event, because this package patches time.sleep to record each call
+            # as a part of the script (see nondeterminism.py).
             pause = threading.Event()
             while True:
                 try:

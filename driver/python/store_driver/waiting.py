@@ -1,4 +1,4 @@
-"""Timeouts, and the waits that are implemented by polling in Python and not by the driver."""
+"""Timeouts, and the waits that are implemented by polling in Python, and not by `store` itself."""
 
 import math
 import time
@@ -7,9 +7,11 @@ from datetime import timedelta
 
 from .connection import RequestedAssertionFailed
 
-# A number of seconds or a duration. With None, only the test's `globalTimeout` applies.
+# A number of seconds or a duration. With None, only the time limit of the whole test applies, which
+# is its option `globalTimeout`.
 Timeout = float | timedelta | None
 
+# The bounds of the pause between two attempts, in seconds.
 SHORTEST_PAUSE = 0.02
 LONGEST_PAUSE = 0.25
 

@@ -1,7 +1,8 @@
 """The script API for looking inside the programs that run on a machine.
 
-A watch reports each time that a process reaches a function or a line. docs/guides/watches.md
-explains how to use watches.
+A watch reports each time that a process reaches a function or a line. Each such time is a *hit*,
+and an *event* describes one hit. The values that an event records are its *captures*.
+docs/guides/watches.md explains how to use watches.
 """
 
 import base64
@@ -105,9 +106,9 @@ class Watch:
     def lost(self) -> int:
         """Returns the number of hits whose events were dropped.
 
-        The guest buffers 4 MiB of events for each core, and drops events that come faster than they
-        are read. The host keeps 128 MiB of events for each watch, and drops further events unless
-        they suspend a process.
+        The machine buffers 4 MiB of events for each core, and drops events that come faster than
+        they are read. The host keeps 128 MiB of events for each watch, and drops further events
+        unless they suspend a process.
         """
         return int(self._call("watch_count", quiet=True)["lost"])
 
@@ -249,8 +250,8 @@ def flatten_watches(arguments: Iterable[Watch | Iterable[Watch]]) -> list[Watch]
 
 
 def decode(value: Any) -> Any:
-    """Converts a value from the driver. Bytes, and floats such as NaN, come wrapped in a JSON
-    object.
+    """Converts a value that `store` has sent as JSON. Bytes, and floats such as NaN, come wrapped
+    in a JSON object.
     """
     match value:
         case {"$bytes": text}:

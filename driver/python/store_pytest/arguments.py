@@ -1,7 +1,8 @@
 """Finds the plugin's options whose values pytest would take for paths of tests.
 
-pytest chooses its root and its settings file before it loads plugins. At that point it does not
-know that `--store-spec` takes a value, so `--store-spec PATH` makes it look for settings near PATH.
+pytest chooses its root directory and its settings file before it loads plugins. At that point it
+does not know that `--store-spec` takes a value, so `--store-spec PATH` makes it look for settings
+near PATH.
 """
 
 import os
@@ -14,7 +15,9 @@ OPTIONS = ("--store-spec", "--store-args", "--store-command")
 
 
 def needs_restart(config: pytest.Config) -> bool:
-    """Whether pytest may have chosen its root by the value of one of the plugin's options."""
+    """Whether pytest may have chosen its root directory by the value of one of the plugin's
+    options. If so, the plugin starts pytest again with the arguments from `join_values`.
+    """
     sources = [
         list(config.invocation_params.args),
         shlex.split(os.environ.get("PYTEST_ADDOPTS", "")),

@@ -1,5 +1,8 @@
 """A client of the command `store forks`, which prepares a spec's machines once and then serves
 forks of them.
+
+A *spec* is a Nix file that describes machines, and may have a `testScript` that prepares them. A
+*fork* is a running copy of the prepared machines, restored from a snapshot.
 """
 
 import json
@@ -50,7 +53,8 @@ class Network(Driver):
     def close(self, failure: str | None = None) -> str | None:
         """Stops the machines. `failure` is the message of the caller's own failure, if it had one.
 
-        Returns the fork's failure, which may also be a machine's, such as a kernel panic.
+        Returns the message with which the fork has failed, or None. That may be the caller's
+        failure with logs added, or the failure of a machine, such as a kernel panic.
         """
         connection = self._connection
         connection.open("finish", failure=None if failure is None else {"message": failure})
@@ -87,7 +91,7 @@ class Spec:
         if not line:
             self.close()
             status = self._process.returncode
-            raise SpecError(f"`store forks` has ended with status {status}; its errors say why")
+            raise SpecError(f"`store forks` has ended with status {status}; see its error output")
         self._address = json.loads(line)["socket"]
 
     def fork(self, out: Path) -> Network:

@@ -1,4 +1,9 @@
-"""The pytest plugin, with its options and the fixtures `network` and `machine`."""
+"""The pytest plugin, with its options and the fixtures `network` and `machine`.
+
+A *spec* is a Nix file that describes machines, and may have a `testScript` that prepares them. Each
+pytest test gets a *fork*, which is a running copy of the prepared machines. The command `store
+forks` provides the forks.
+"""
 
 import os
 import shlex
@@ -32,7 +37,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None]:
-    """Keeps a run that is about to be restarted from loading anything out of the wrong root."""
+    """Loads no `conftest.py` if pytest is about to be started again, because this first run may
+    have chosen the wrong root directory. arguments.py explains why.
+    """
     if needs_restart(early_config):
         args.clear()
         early_config.known_args_namespace.noconftest = True
@@ -59,8 +66,8 @@ def pytest_configure(config: pytest.Config) -> None:
             vars(module)["__tracebackhide__"] = True
     config.addinivalue_line(
         "markers",
-        "store_spec(path, *arguments): the spec whose network this test forks, from the folder of "
-        "its file, and further arguments of `store forks`",
+        "store_spec(path, *arguments): the spec whose network this test forks, relative to the "
+        "directory of the test's file, and further arguments of `store forks`",
     )
 
 
@@ -116,6 +123,7 @@ def network(
     failure = fork.close(test_failure)
     where = f"\nits machines' logs are in {fork.report}" if fork.report else ""
     if test_failure is not None:
+        # pytest shows the test's own message already, so only what `store` has added is printed.
         print(((failure or "").removeprefix(test_failure) + where).strip())
     elif failure is not None:
         pytest.fail(failure + where, pytrace=False)

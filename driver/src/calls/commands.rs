@@ -26,7 +26,7 @@ const MAX_LOGGED_BYTES: usize = 4 << 20;
 const MAX_COMMAND_BYTES: usize = (128 << 10) - 1;
 /// Output that has been collected is sent to the script in messages of this size.
 const OUTPUT_MESSAGE_BYTES: usize = 1 << 20;
-/// The bounds of the pause between two tries of a command. The pause leaves the guest time to do
+/// The bounds of the pause between two tries of a command. The pause leaves the machine time to do
 /// what the script is waiting for.
 const MIN_RETRY_PAUSE: Duration = Duration::from_millis(20);
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -95,7 +95,9 @@ pub(super) fn import_junit(call: &MachineCall<'_>, path: &str) -> CallResult {
     let command = format!("cat -- {}", shell_quote(path));
     let run = CommandRunner::new(call).hidden().run_expecting(&command, ExpectedStatus::Success)?;
     let tests = SubtestResult::import(&format!("{}: {path}", call.node.name()), &run.stdout)
-        .map_err(|reason| call.machine_error(&format!("{path} is not a JUnit XML file: {reason}")))?;
+        .map_err(|reason| {
+            call.machine_error(&format!("{path} is not a JUnit XML file: {reason}"))
+        })?;
     if tests.is_empty() {
         return Err(call.assertion_error(&format!("{path} has no tests")));
     }
@@ -226,7 +228,7 @@ impl<'a> CommandRunner<'a> {
             }
             // Only the first try is shown. The log has them all.
             self.shows_output = false;
-            // A slow command is a load on the guest, so it gets a longer pause.
+            // A slow command is a load on the machine, so it gets a longer pause.
             let pause = (started_at.elapsed() / 2).clamp(MIN_RETRY_PAUSE, MAX_RETRY_PAUSE);
             call.network.watchdog.sleep(call.deadline.at_most(pause))?;
         }
@@ -245,9 +247,8 @@ impl<'a> CommandRunner<'a> {
         let expects_failure = expected == Some(ExpectedStatus::Failure);
         let line = if expects_failure { not_run::with_detection(command) } else { command.into() };
         if line.len() > MAX_COMMAND_BYTES || line.contains('\0') {
-            return Err(
-                call.machine_error("a command must be shorter than 128 KiB, and contain no NUL byte")
-            );
+            return Err(call
+                .machine_error("a command must be shorter than 128 KiB, and contain no NUL byte"));
         }
         let log = &call.node.log;
         log.log_command(format!("$ {command}\n").as_bytes());

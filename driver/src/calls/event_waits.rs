@@ -79,9 +79,7 @@ fn try_answer(
                 let reason = match end {
                     WatchEnd::Refused | WatchEnd::Removed => "the watch has been removed",
                     WatchEnd::HitOnce => "the watch was for one hit",
-                    WatchEnd::MachineOff => {
-                        "the machine has gone off, which has ended the watch"
-                    }
+                    WatchEnd::MachineOff => "the machine has gone off, which has ended the watch",
                 };
                 format!("no further event can come at {}: {reason}", awaited[position].name())
             }

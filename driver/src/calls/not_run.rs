@@ -182,8 +182,8 @@ mod tests {
 
     use super::*;
 
-    /// Runs a failing command with the host's bash, as the agent would, and checks what is
-    /// detected.
+    /// Runs a failing command with the host's bash, with the options that a machine uses, and
+    /// checks what is detected.
     #[track_caller]
     fn check(command: &str, expected: Option<NotRunReason>) {
         let mut bash = Command::new("/bin/bash");

@@ -39,8 +39,8 @@ pub(super) fn start(
     Ok(Value::Null)
 }
 
-/// Returns the index of the extra disk that has this name in the guest, such as "/dev/vdb". Returns
-/// `None` for the name "store", which stands for the normal boot.
+/// Returns the index of the extra disk that has this name in the machine, such as "/dev/vdb".
+/// Returns `None` for the name "store", which stands for the normal boot.
 fn find_boot_disk(node: &NetworkNode, name: &str) -> CallResult<Option<usize>> {
     if name == "store" {
         return Ok(None);

@@ -39,9 +39,9 @@ pub(super) fn wait_for_port(
     let host = address.unwrap_or("localhost".into());
     let port = match port {
         PortParameter::Number(number) => number,
-        PortParameter::Text(text) => {
-            text.parse().map_err(|_| call.machine_error(&format!("'{text}' is not a port number")))?
-        }
+        PortParameter::Text(text) => text
+            .parse()
+            .map_err(|_| call.machine_error(&format!("'{text}' is not a port number")))?,
     };
     let open = state == PortState::Open;
     let problem = format!("port {port} of {host} did not {}", if open { "open" } else { "close" });
@@ -175,8 +175,11 @@ fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&
         return Ok(Some(job));
     }
     let jobs = &call.node.manifest.jobs;
-    let others =
-        if jobs.is_empty() { "and the machine has no jobs".into() } else { format!("only {}", jobs.join(", ")) };
+    let others = if jobs.is_empty() {
+        "and the machine has no jobs".into()
+    } else {
+        format!("only {}", jobs.join(", "))
+    };
     Err(call.machine_error(&format!("there is no job '{name}', {others}")))
 }
 

@@ -117,9 +117,9 @@ pub(super) fn find_hold(call: &MachineCall<'_>, event: WatchEventId) -> CallResu
     let table = call.node.log.watches.table();
     let hit = table.watches[event.watch as usize].events.get(event.number);
     if hit.is_none_or(|hit| hit.hold.is_none()) {
-        return Err(
-            call.machine_error("that event did not suspend its process; its watch needs suspend=True")
-        );
+        return Err(call.machine_error(
+            "that event did not suspend its process; its watch needs suspend=True",
+        ));
     }
     Ok(table.holds.get(&event).copied())
 }

@@ -210,7 +210,8 @@ impl MachineLog {
     pub(crate) fn quote_console(&self) -> String {
         let console = self.console_tail();
         let lines = console.lines().take_while(|line| !line.contains(PANIC_PREFIX));
-        // Every guest prints this harmless message, because its PCI bus is found a little later.
+        // Every virtual machine prints this harmless message, because its PCI bus is found a little
+        // later.
         let lines = lines.filter(|line| !line.contains("PCI: Fatal: No config space access"));
         quote_tail("its console", lines.collect::<Vec<_>>().join("\n").as_bytes())
     }

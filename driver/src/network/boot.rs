@@ -116,9 +116,9 @@ impl MachineBoot<'_> {
             if let Some(early_boot) = early_boot {
                 if let Some(problem) = self.run_early_boot(early_boot, &stages)? {
                     let name = node.name();
-                    network
-                        .log
-                        .show(&format!("{name}: {problem}, so it boots again, in one piece"));
+                    network.log.show(&format!(
+                        "{name}: {problem}, so it boots again without a system snapshot"
+                    ));
                     snapshots.mark_as_unsplittable();
                     node.kill();
                     node.state().disks = None;

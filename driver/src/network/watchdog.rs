@@ -1,8 +1,8 @@
 //! Decides whether a network's test can go on, and provides the waits that end when it cannot.
 //!
 //! A test cannot go on after an interrupt, after a machine has crashed, or once a timeout has
-//! passed. The test's waits go through the [`NetworkWatchdog`], so a call that waits for one machine fails
-//! as soon as any other machine dies.
+//! passed. The test's waits all go through the [`NetworkWatchdog`], so a call that waits for one
+//! machine fails as soon as any other machine dies.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

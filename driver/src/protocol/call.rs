@@ -11,7 +11,8 @@
 //!
 //! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
 //! a machine. Each time that a thread gets there is a *hit*. An *event* is the record of one hit. A
-//! watch can *hold* the process, which keeps it stopped.
+//! watch can *hold* the process, which keeps it stopped. A *probe* examines a held process with
+//! gdb.
 
 #[cfg(test)]
 mod tests;

@@ -1,8 +1,10 @@
 //! Tests that render whole reports as HTML and as JUnit XML.
+//!
+//! A *case* is one scenario of a test, and consists of *steps*, which are pieces of Python.
 
 use super::*;
 
-/// Text from a user or a guest. It would break a page or an XML file unless it were escaped.
+/// Text from a user or a machine. It would break a page or an XML file unless it were escaped.
 const HOSTILE: &str = "<i a=\"b\">&\x1b";
 
 /// Returns a report that has [`HOSTILE`] in each of its strings, except that it has no cases.

@@ -32,8 +32,8 @@ pub(crate) struct BranchOutput {
     /// The files that `testScript` has saved. The test's output has these files once, at its top,
     /// and not again under each case.
     pub setup_files: SavedFileSet,
-    /// If the branch builds on a snapshot of an earlier run, the description of that snapshot's
-    /// step.
+    /// If the branch builds on a snapshot of an earlier run, this names the piece of Python (the
+    /// step) after which that snapshot was taken.
     pub resumed_after: Option<String>,
     /// If `directory` is a copy, this keeps it from being removed.
     _scratch: Option<ScratchDirectory>,

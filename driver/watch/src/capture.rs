@@ -1,5 +1,8 @@
 //! Compiles a watch's capture, such as `request->path:string`, to the register reads and memory
 //! loads with which the guest fetches its value.
+//!
+//! A *watch* reports each time that a program in a virtual machine (the *guest*) reaches a function
+//! or a line. Its *captures* are the expressions whose values it reports.
 
 use store_agent::monitoring::{Base, NumberKind, Operand, ValueSource, Word};
 

@@ -25,7 +25,8 @@ impl Binary {
     /// cannot all be found, or cannot all take a uprobe.
     ///
     /// A uretprobe would need none of this. But a uretprobe replaces the return address, and so
-    /// kills a program that throws an exception through the call or has saved it with `setjmp`.
+    /// kills a program that throws an exception through the call or has saved that address with
+    /// `setjmp`.
     pub(crate) fn return_addresses(&self, address: u64) -> Option<Vec<u64>> {
         let mut ranges = vec![self.elf.function_range(address)?];
         let mut returns = Vec::new();

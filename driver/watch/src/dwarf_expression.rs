@@ -1,9 +1,12 @@
 //! Translates DWARF location expressions, which say where a variable is stored.
 //!
-//! Such an expression is a program for a stack machine. The watched process is not running here, so
-//! the stack holds operands that the guest computes later. Only expressions that reduce to a
-//! register or a constant with a chain of offsets and loads are supported. Any other variable
-//! counts as optimised out.
+//! Such an expression is a program for a stack machine. It is translated on the host, for a
+//! *watch*: a breakpoint that will later read the variable in a virtual machine (the *guest*). So
+//! the stack holds no values, but *operands*, which are recipes from which the guest computes a
+//! value.
+//!
+//! Only expressions that reduce to a register or a constant with a chain of offsets and loads are
+//! supported. Any other variable counts as optimised out.
 
 use gimli::{AttributeValue, DwAt, Expression, Operation};
 use store_agent::monitoring::{Base, Operand};
@@ -23,8 +26,8 @@ impl VariableScope<'_> {
     }
 
     /// Returns an operand for the run-time address of the global variable that is at `address` in
-    /// the file. The operand is relative to the watched instruction, so relocation does not affect
-    /// it.
+    /// the file. The operand is relative to the watched instruction, so it is valid wherever the
+    /// binary is loaded.
     pub(crate) fn global_address(&self, address: u64) -> Operand {
         let relative = |address: u64| {
             Operand::new(Base::File, address.wrapping_sub(self.target.address).cast_signed())

@@ -1,6 +1,9 @@
 //! The reasons why a watch cannot read a variable at some instruction.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line. Its *captures*
+//! are the expressions whose values it reports.
 
-/// Why a capture cannot be read at one instruction. The planner retries some of these errors at
+/// Why a capture cannot be read at one instruction. `Binary::plan` retries some of these errors at
 /// another instruction of the same call.
 pub(crate) enum CaptureError {
     /// The capture cannot be read at any instruction. The text explains why, for the user.

@@ -84,7 +84,7 @@ impl Binary {
         Err(self.unknown_function_message(wanted))
     }
 
-    /// Returns every copy of every function. Those that have a symbol come first.
+    /// Returns every copy of every function. The copies that have a symbol come first.
     pub(crate) fn all_functions(&self) -> &[FunctionCopy] {
         self.functions.get_or_init(|| self.collect_functions())
     }
@@ -147,7 +147,8 @@ impl Binary {
         let instance = &self.dwarf.instances[index];
         let die = self.dwarf.die(instance.id)?;
         // gcc may split a function in two, and then inline the second part into the first. That is
-        // not another copy. It can be recognised because its call site is its own declaration.
+        // not another copy. Such a part can be recognised because its call site is the same as its
+        // declaration.
         let are_equal = |call, declaration| {
             die.number(call).is_some() && die.number(call) == die.number(declaration)
         };

@@ -3,8 +3,8 @@
 //! Test scripts use this in two ways. They list a binary's functions, variables, types and source
 //! lines. And they set *watches*, which report each time that a function or a line runs, with the
 //! values of some variables, called *captures*. [`Binary::plan`] turns a watch into a
-//! [plan](store_agent::monitoring::Plan) of file offsets and memory loads, so the guest that
-//! carries the watch out needs no debugger and no DWARF.
+//! [plan](store_agent::monitoring::WatchPlan) of file offsets and memory loads, so the virtual
+//! machine (the *guest*) that carries the watch out needs no debugger and no DWARF.
 //!
 //! This crate knows nothing about machines or the store. The binary may come from a guest, so any
 //! part of it may be malformed.
@@ -54,7 +54,7 @@ pub struct Binary {
 impl Binary {
     /// Parses the contents of an ELF file.
     ///
-    /// `debug` is the contents of the separate debug file that [`Header::debug_file`] names.
+    /// `debug` is the contents of the separate debug file that [`ElfHeader::debug_file`] names.
     /// `package` is the name of the package that the binary belongs to, for error messages.
     pub fn new(
         name: &str,

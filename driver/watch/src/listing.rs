@@ -90,7 +90,8 @@ impl Binary {
     pub fn functions(&self, pattern: &str) -> ItemsByName<FunctionInfo> {
         let mut copies: Vec<_> =
             self.all_functions().iter().filter(|copy| name_matches(pattern, &copy.name)).collect();
-        // Inlined copies come last, so one is listed only if its function has no other copy.
+        // Inlined copies come last, so an inlined copy is listed only if its function has no other
+        // copy.
         copies.sort_by_key(|copy| copy.kind);
         let mut inlined_counts = HashMap::<_, usize>::new();
         for copy in copies.iter().filter(|copy| copy.kind == CopyKind::Inlined) {
@@ -167,7 +168,8 @@ impl Binary {
         Ok(group_by_name(types))
     }
 
-    /// For each source file whose path matches `pattern`, lists the lines that can be watched.
+    /// For each source file whose path matches `pattern`, lists the lines that have code, on which
+    /// a script can set a breakpoint (a watch).
     pub fn lines(&self, pattern: &str) -> Result<BTreeMap<String, Vec<u64>>> {
         self.require_dwarf("lines()")?;
         let files = self.line_addresses(|path| {

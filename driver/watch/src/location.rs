@@ -1,4 +1,5 @@
-//! Describes where a variable is stored at one instruction of a watched program.
+//! Describes where a variable is stored at one instruction of a program, so that a breakpoint (a
+//! *watch*) in a virtual machine (the *guest*) can read the variable.
 //!
 //! Registers are identified by their DWARF numbers for x86-64.
 

@@ -3,7 +3,7 @@
 
 use cpp_demangle::DemangleOptions;
 
-/// A name is suggested if its similarity to the misspelled one, from 0 to 1, is at least this.
+/// A name is suggested if its similarity to the misspelt name, from 0 to 1, is at least this.
 const MIN_SIMILARITY: f64 = 0.7;
 /// The most names that an error message lists.
 const MAX_LISTED_NAMES: usize = 12;

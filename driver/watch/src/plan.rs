@@ -1,5 +1,9 @@
 //! Plans a watch: decides at which instructions the guest stops, and what it reads at each.
 //!
+//! A *watch* reports each time that a program in a virtual machine (the *guest*) reaches a function
+//! or a line. Its *captures* are the expressions whose values it reports. Each time that the
+//! program gets there is a *hit*.
+//!
 //! A plan has one *site* for each copy of the watched code. A site has up to three *stages*: the
 //! first instruction, the end of the function's prologue, and the return. Each value that the watch
 //! reads has a numbered *slot*, and is read at a stage where it is available.
@@ -50,8 +54,8 @@ pub struct PlannedWatch {
     pub stops: DebuggerStopInfo,
 }
 
-/// What gdb needs to know in order to inspect a thread that the watch has suspended. The driver's
-/// gdb script reads it as JSON.
+/// What gdb needs to know in order to inspect a thread that the watch has suspended.
+/// `driver/src/calls/probes/probe.py` reads it as JSON.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DebuggerStopInfo {
     /// Each address at which the thread may stop before the return, with the inlining depth of the
@@ -128,7 +132,7 @@ impl Binary {
             drafts.push(self.draft_site(target, &slots, at_return, request.suspends, &mut errors));
         }
         let reads = || drafts.iter().flat_map(SiteDraft::reads);
-        // A slot is an error only if no site can read it. At the other sites, its value is `None`.
+        // It is an error only if no site can read a slot. At the other sites, its value is `None`.
         if let Some(unread) =
             (0..slots.len()).find(|&slot| reads().all(|&(read_slot, _)| read_slot != slot))
         {
@@ -168,7 +172,8 @@ impl Binary {
         Ok(PlannedWatch { plan, stops })
     }
 
-    /// Checks the number of targets, and that each has a return if the watch needs one.
+    /// Checks the number of *targets*, which are the first watched instructions of the copies of
+    /// the code. With `at_return`, also checks that each target is a function that returns.
     fn check_targets(
         &self,
         place: &str,

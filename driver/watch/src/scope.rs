@@ -1,5 +1,8 @@
 //! Resolves a name in a watch's capture to a variable, as seen from one instruction.
 //!
+//! A *watch* reports each time that a program in a virtual machine (the *guest*) reaches a function
+//! or a line. Its *captures* are the expressions whose values it reports.
+//!
 //! A name may be a local variable, a parameter, a global, `argN` for the parameter at position N,
 //! or `return` for the function's result. Where the debug information does not locate a value, the
 //! System V calling convention and the symbol table are used instead.
@@ -180,7 +183,8 @@ impl<'a> VariableScope<'a> {
         if !self.is_unstored(parameter) {
             return self.variable(parameter).or_else(|error| by_convention.ok_or(error));
         }
-        // A uprobe cannot read a floating-point register, so wait until a float is in memory.
+        // A uprobe cannot read a floating-point register, so a float is read after the prologue has
+        // stored it in memory.
         match by_convention {
             Some(value) if register_class(parameter) == Some(RegisterClass::Integer) => Ok(value),
             _ => Err(CaptureError::BeforePrologue),
@@ -188,8 +192,8 @@ impl<'a> VariableScope<'a> {
     }
 
     /// Whether the function's arguments are certain to be in the usual registers. Only a function
-    /// that other units may call has to follow the convention. Rust and Go have their own, and a
-    /// function that returns a record may take a hidden first argument.
+    /// that other units may call has to follow the convention. Rust and Go have their own
+    /// conventions, and a function that returns a struct may take a hidden first argument.
     fn follows_calling_convention(&self, function: &Die<'_>) -> bool {
         function.origin_with(gimli::DW_AT_external).is_some()
             && !self.has_changed_signature()

@@ -1,7 +1,12 @@
-//! Parses the two kinds of expression in a watch. A capture, such as `request->path:string`, names
-//! a value to read. A condition, such as `size > 10 and not done`, decides whether a hit counts.
+//! Parses the two kinds of expression in a *watch*, which is a breakpoint that a test script sets
+//! on a function or a source line.
 //!
-//! The manual's guide to watches has the grammar.
+//! A *capture*, such as `request->path:string`, names a value to read.
+//!
+//! A *condition*, such as `size > 10 and not done`, decides whether a *hit* (one pass through the
+//! watched code) counts. Each value that the watch reads has an index, called its *slot*.
+//!
+//! `docs/guides/watches.md` has the grammar.
 
 use store_agent::monitoring::{Formula, NumberKind, Operator, WatchValue};
 
@@ -10,7 +15,7 @@ use crate::Result;
 /// The longest expression, in bytes. The limit also bounds the parser's recursion.
 const MAX_TEXT_LENGTH: usize = 1000;
 /// The spelling, meaning and precedence of each binary operator. The precedences are Python's, and
-/// a higher one binds more tightly. A spelling comes before any other that is a prefix of it.
+/// a higher one binds more tightly. The first match wins, so `<<` has to come before `<`.
 const OPERATORS: [(&str, Operator, u8); 21] = [
     ("||", Operator::Or, 1),
     ("or", Operator::Or, 1),

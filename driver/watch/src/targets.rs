@@ -1,5 +1,6 @@
-//! Finds the instructions at which a watch on a function or a source line begins. There is one for
-//! each copy of the code that the compiler has made.
+//! Finds the instructions at which a watch on a function or a source line begins. A *watch* is a
+//! breakpoint that a test script sets. It has one such instruction, called a *target*, for each
+//! copy of the code that the compiler has made.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,7 @@ use crate::{Binary, Result};
 /// The first watched instruction in one copy of the code.
 pub(crate) struct WatchTarget<'a> {
     pub address: u64,
-    /// The index of the DWARF's function instance that contains the instruction.
+    /// The copy of a function that contains the instruction, as an index into `Dwarf::instances`.
     pub instance: Option<usize>,
     /// The function that starts here, if `kind` is `FunctionEntry`.
     pub function: Option<&'a FunctionCopy>,

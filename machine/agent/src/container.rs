@@ -1,9 +1,10 @@
 //! The protocol between the host and the supervisor of a container.
 //!
-//! The supervisor is the agent's program, run on the host with a socket as its standard input. It
-//! does for a container what QEMU does for a guest: it keeps the disk across boots, and creates the
-//! console and the network interfaces. It sends one [`SupervisorReply`] when it has created its
-//! namespaces, and then one for each [`SupervisorRequest`].
+//! The *agent* is our program that is the init process of each machine. The *supervisor* is the
+//! same program, run on the host with a socket as its standard input. It does for a container what
+//! QEMU does for a virtual machine: it keeps the disk across boots, and creates the console and the
+//! network interfaces. It sends one [`SupervisorReply`] when it has created its namespaces, and
+//! then one for each [`SupervisorRequest`].
 
 use std::ffi::OsString;
 
@@ -49,7 +50,8 @@ pub struct ContainerSpec {
     /// The size of the writable disk, in MiB.
     pub disk_size: u64,
     pub ids: IdMapping,
-    /// The host's control group under which the container gets its own. Only systemd needs one.
+    /// The host's control group under which the container gets its own. Only a container that runs
+    /// systemd needs a control group.
     pub cgroup: Option<OsString>,
 }
 

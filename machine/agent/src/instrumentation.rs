@@ -1,5 +1,6 @@
 //! The data that instrumented programs produce in a machine: coverage counters and sanitizer
-//! reports. The agent collects the data and sends it to the host in these types.
+//! reports. The agent, which is our program inside the machine, collects the data and sends it to
+//! the host in these types.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,12 +11,12 @@ pub const INSTRUMENTATION_DIR: &str = "/dev/shm/.store";
 /// The subdirectory of the files that running programs map and keep their counters in.
 pub const COUNTERS_DIR: &str = "counters";
 /// The subdirectory of the counter files that programs write when they exit. Only programs that
-/// `store` did not instrument itself work that way.
+/// were built with coverage outside `store` work that way.
 pub const EXIT_COUNTERS_DIR: &str = "exits";
-/// The subdirectory of the sanitizers' logs.
+/// The subdirectory of the sanitizers' logs. A *finding* is a log that reports a bug.
 pub const FINDINGS_DIR: &str = "findings";
 
-/// The coverage counters that a machine has accumulated since its previous dump.
+/// The coverage counters that a machine has accumulated since it last sent such a dump.
 #[derive(Default, Serialize, Deserialize)]
 pub struct CoverageDump {
     pub files: Vec<CounterData>,

@@ -1,9 +1,13 @@
 //! The wire protocol between the host and the agent, which is the init process and command server
 //! of every machine. The agent's own code is in `guest/`.
 //!
-//! The host sends a [`AgentRequest`], and the agent sends [`Event`]s. A message is its length in four
-//! little-endian bytes, followed by its `postcard` encoding. Both ends come from the same build, so
-//! the protocol has no version.
+//! A *job* is a background program that a machine's configuration declares in the option `jobs`. A
+//! *watch* is a breakpoint that a test script sets in a machine's program. A *finding* is a
+//! sanitizer's report of a bug.
+//!
+//! The host sends an [`AgentRequest`], and the agent sends [`Event`]s. A message is its length in
+//! four little-endian bytes, followed by its `postcard` encoding. Both ends come from the same
+//! build, so the protocol has no version.
 
 pub mod container;
 mod instrumentation;
@@ -60,7 +64,7 @@ pub struct AgentRequest {
     pub command: AgentCommand,
 }
 
-/// What a [`AgentRequest`] asks the agent to do.
+/// What an [`AgentRequest`] asks the agent to do.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum AgentCommand {
     /// Does nothing. The reply shows that the agent is responsive.
@@ -85,14 +89,15 @@ pub enum AgentCommand {
     /// Sets the environment variables of all later commands and jobs.
     SetEnvironment(BTreeMap<String, String>),
     /// Applies a machine's configuration, except for its jobs. The host may split the configuration
-    /// over several requests. Changes that persist on the disk are made only if `first` says that
-    /// this is the first boot.
+    /// over several requests. `first` says whether this is the machine's first boot. Changes that
+    /// persist on the disk are made only then.
     Configure { setup: Box<Setup>, first: bool },
     /// Replaces the agent with systemd as process 1. A new agent process replies, and has none of
-    /// the old one's state. If `only` is set, systemd starts only those units.
+    /// the old process's state. If `only` is set, systemd starts only those units.
     StartSystemd { only: Option<Vec<String>> },
-    /// Starts these additional units without their dependencies, and waits until systemd is idle.
-    /// Fails if something has triggered the rest of the boot.
+    /// Completes the early phase of a boot that `StartSystemd` has limited to some units. Starts
+    /// these additional units without their dependencies, and waits until systemd is idle. Fails if
+    /// something has triggered the rest of the boot.
     FinishEarlyBoot(Vec<String>),
     /// Makes systemd continue to its default target. systemd first reloads its unit files if
     /// `reload` is set, or if it has already loaded one of the `changed` units.
@@ -174,8 +179,8 @@ pub enum Condition {
         name: String,
         /// The user whose systemd instance has the unit, or `None` for the system's instance.
         user: Option<String>,
-        /// Whether the test script has not changed the machine yet. The agent can then rely on the
-        /// journal, which might otherwise lag behind the script's changes.
+        /// True if the test script has not changed the machine yet. The agent can then take the
+        /// unit's state from the journal. After a change, the journal might lag behind.
         is_untouched: bool,
         /// Whether to accept any service that has ended successfully, not only a oneshot service.
         may_have_ended: bool,
@@ -209,8 +214,8 @@ pub enum Event {
         bytes: Vec<u8>,
     },
     /// The request has ended, with a status or an error message. For `Execute`, the status is the
-    /// exit status as a shell reports it. For other requests it is zero, unless their [`AgentCommand`]
-    /// documents another meaning.
+    /// exit status as a shell reports it. For other requests it is zero, unless their
+    /// [`AgentCommand`] documents another meaning.
     Done {
         id: u32,
         result: Result<i32, String>,

@@ -1,10 +1,10 @@
-//! The protocol between the host and the monitor, which is the process in a guest that implements
-//! watches.
+//! The protocol between the host and the monitor, which is the process in a virtual machine (a
+//! *guest*) that implements watches.
 //!
-//! A watch observes a place in a program's code, and captures values each time that a thread passes
-//! it. Each such pass is a hit. A watch can also suspend the thread, which is called a hold. The
-//! host has already read the program's debug information, so a watch consists only of file offsets,
-//! registers and memory loads.
+//! A test script sets a *watch* on a function or a source line of a program. The watch reads
+//! (*captures*) values each time that a thread passes that code. Each such pass is a *hit*. A watch
+//! can also suspend the thread, which is called a *hold*. The host has already read the program's
+//! debug information, so a watch consists only of file offsets, registers and memory loads.
 
 mod formula;
 mod reading;
@@ -35,7 +35,7 @@ pub enum MonitorRequest {
 /// A request that concerns a thread which a watch holds.
 ///
 /// A probe is a debugger session on that thread. It lasts from `Begin` to `End`, and all requests
-/// except `Resume` belong to one.
+/// except `Resume` belong to a probe.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum HoldRequest {
     /// Ends the hold.
@@ -184,7 +184,8 @@ impl<'a> Mapping<'a> {
 }
 
 impl Site {
-    /// Returns the file offset of the site's first instruction, whose address is [`Base::File`].
+    /// Returns the file offset of the site's first instruction, whose address in a process is what
+    /// [`Base::File`] stands for.
     pub fn origin(&self) -> u64 {
         match self.stages.first().map(|stage| &stage.point) {
             Some(StagePoint::At(offsets)) => offsets.first().copied().unwrap_or_default(),

@@ -1,6 +1,9 @@
 //! The configuration that the agent applies to a machine while it boots: host name, users, files,
-//! network and jobs. The Nix library writes it as JSON in `lib/test/manifest.nix`, so the names of
-//! fields and variants must match that file.
+//! network and jobs. The *agent* is our program that is the machine's init process. A *job* is a
+//! background program.
+//!
+//! `lib/test/manifest.nix` writes the configuration as JSON, so the names of fields and variants
+//! must match that file.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -1,5 +1,8 @@
 //! The protocol for tracking changes to a machine, and for rolling them back. `store converge` uses
 //! it to see what each run of a configuration script changes.
+//!
+//! The *agent*, our program inside the machine, does the tracking. A *scan* captures the machine's
+//! state, and a *checkpoint* is a scan that is kept so that the machine can be rolled back to it.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +40,8 @@ pub struct IgnoreRule {
 pub enum IgnoreScope {
     Everything,
     /// Ignores files that are added, removed or modified. Changes of permissions are still
-    /// reported, and so are added or removed directories whose parent does not match the pattern.
+    /// reported. An added or removed directory is also still reported, unless its parent matches
+    /// the pattern too.
     Contents,
     /// Ignores only files that are written again with the same bytes.
     Rewrites,

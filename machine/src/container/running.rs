@@ -171,7 +171,7 @@ impl Drop for Container {
     }
 }
 
-/// Returns the error for a feature that only guests have.
+/// Returns the error for a feature that only virtual machines have.
 fn unsupported<T>(feature: &str) -> Result<T> {
     Err(Error::failure(format!("a container has no {feature}; {USE_GUEST_HINT}")))
 }

@@ -3,7 +3,7 @@
 The thread runs in a virtual machine. It has stopped at a *watch*, which is a breakpoint that the
 script has set on a function or a source line.
 
-The calls are `probe`, `backtrace` and `force_return`. The driver (`../probes.rs`) writes the call
+The calls are `probe`, `backtrace` and `force_return`. `store` (in `../probes.rs`) writes the call
 to /request as JSON, and serves gdb's remote protocol on /exchange/socket. This program writes
 {"result": ...} or {"error": ...} to /exchange/answer.
 

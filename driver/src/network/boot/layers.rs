@@ -236,7 +236,8 @@ impl<'a> BootSnapshots<'a> {
             let messages = self.node.log.boot_messages();
             writer.add(
                 MESSAGES_ENTRY,
-                &messages.ok_or_else(|| Error::failure("it has logged too much while it booted"))?,
+                &messages
+                    .ok_or_else(|| Error::failure("it has logged too much while it booted"))?,
             )
         };
         // The guest has to run on even if it could not be saved.

@@ -1,7 +1,8 @@
 //! Looks up users, groups and host names in the files in `/etc`.
 //!
-//! The agent cannot use the C library's functions for this. They load NSS modules, and the
-//! machine's modules belong to a different C library than the one that is linked into the agent.
+//! The agent, which is our statically linked program inside each machine, cannot use the C
+//! library's functions for this. Those functions load NSS modules, and the machine's modules belong
+//! to a different C library than the one that is linked into the agent.
 
 use std::fs;
 use std::net::IpAddr;

@@ -1,5 +1,8 @@
 //! Finds programs and libraries in the machine, and sends them to the host, which reads their
-//! symbols to plan watches.
+//! symbols to find the addresses for *watches*, the breakpoints that a test script sets.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -13,8 +16,8 @@ use crate::{Agent, OperationContext, Result};
 
 const LIBRARY_DIRS: [&str; 3] = ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib"];
 
-/// Serves [`store_agent::AgentCommand::Locate`]. A name without a slash is searched for in `PATH`, and
-/// then in the library directories.
+/// Serves [`store_agent::AgentCommand::Locate`]. A name without a slash is searched for in `PATH`,
+/// and then in the library directories.
 pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
     let path = agent.environment.lock().unwrap().get("PATH").cloned().unwrap_or_default();
     let found = if name.contains('/') {

@@ -1,5 +1,10 @@
 //! The first steps of a guest's boot: loading kernel modules in the initramfs, and switching to the
 //! Debian root file system. `container.rs` has the equivalent for containers.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests. A *guest* is a machine that runs as a QEMU virtual machine, as
+//! opposed to a container. The host shares a read-only *export* with the guest over virtio-fs,
+//! which holds the root file system and the store.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -36,7 +41,8 @@ pub(crate) fn prepare() -> Result<()> {
 }
 
 /// Switches to the machine's root file system. That is an overlay, whose lower layer the host
-/// exports read-only, and whose upper layer is on the machine's own disk.
+/// exports read-only, and whose upper layer is on the machine's own disk. With `shows_layers`, both
+/// layers are also mounted separately, for tracking changes.
 pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
     reread_partition_tables();
     // On a writable mount, each read would make the next `stat` ask the host for the access time.
@@ -74,7 +80,7 @@ fn reread_partition_tables() {
 }
 
 /// Raises the read-ahead of the host's export. The kernel limits reads to 128 KiB by default, and
-/// the host cannot change that.
+/// the host's file system server cannot change that limit.
 fn raise_read_ahead() {
     if let Ok(export) = fs::metadata("/export") {
         let major = rustix::fs::major(export.dev());

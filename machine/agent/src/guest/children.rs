@@ -1,5 +1,6 @@
 //! Starts child processes and collects their exit statuses.
 //!
+//! The agent, which is our program inside each machine, is usually that machine's process 1.
 //! Process 1 inherits every orphan and must reap it. So a single thread waits for all children, and
 //! passes each status through a pipe to the thread that started the child.
 
@@ -27,7 +28,8 @@ pub(crate) struct Child {
     pub exit_pipe: PipeReader,
 }
 
-/// Prepares to run the agent's own program in another mode.
+/// Prepares to run the agent's own program in another mode. `mode` is the first argument, which
+/// selects the mode.
 pub(crate) fn agent_command(mode: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     // At shutdown, systemd spares a process whose name starts with an `@`.

@@ -1,5 +1,8 @@
 //! Applies a machine's configuration during its boot: host name, users, files, kernel modules,
 //! network, sysctl values and setup scripts.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::fs;
 
@@ -7,8 +10,9 @@ use store_agent::Setup;
 
 use crate::{Agent, OperationContext, Result, execute, files, network, system, users};
 
-/// Applies `setup`, except for its jobs. Users and files are created only at the first boot, so
-/// that a test's later changes to them survive a reboot.
+/// Applies `setup`, except for its jobs (background programs), which the host starts with a later
+/// request. Users and files are created only at the first boot, so that a test's later changes to
+/// them survive a reboot.
 pub(crate) fn apply(agent: &Agent, setup: Setup, is_first_boot: bool) -> Result<()> {
     rustix::system::sethostname(setup.host_name.as_bytes()).context("set the host name")?;
     if is_first_boot {

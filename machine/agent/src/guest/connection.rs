@@ -1,5 +1,5 @@
-//! The agent's connection to the host. It is a virtio-serial port in a guest, and a Unix socket in
-//! a container.
+//! The connection between the host and the agent, which is our program inside each machine. It is a
+//! virtio-serial port in a virtual machine (a *guest*), and a Unix socket in a container.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -45,9 +45,9 @@ pub(crate) fn find_port() -> Result<File> {
     }
 }
 
-/// Takes over the connection that the parent process passed as standard input. It has to be
-/// inherited, because a socket pair has no path, and the kernel lets a virtio-serial port be opened
-/// only once.
+/// Takes over the connection that the parent process passed as standard input. The connection has
+/// to be inherited, because a socket pair has no path, and the kernel lets a virtio-serial port be
+/// opened only once.
 pub(crate) fn inherited_connection() -> Result<File> {
     let port = io::stdin().as_fd().try_clone_to_owned().context("take over the port")?;
     // Standard input becomes an empty pipe, so that no child process inherits the connection.

@@ -1,5 +1,8 @@
-//! The steps of the boot that differ when the agent is process 1 of a container. It starts from the
-//! mounts that `supervisor/rootfs.rs` has prepared.
+//! The parts of a machine's boot that are specific to containers. The agent, which is our program
+//! inside each machine, runs them as the container's process 1.
+//!
+//! The *supervisor* is the process on the host that owns one container's mounts and starts each of
+//! its boots. The boot starts from the mounts that `supervisor/rootfs.rs` has prepared.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -19,7 +22,8 @@ const DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", 
 /// in a freshly booted kernel.
 const INHERITED_SYSCTLS: [&str; 3] = ["ip_forward", "conf/all/rp_filter", "conf/default/rp_filter"];
 
-/// Switches to the container's root file system, and fills its `/dev`.
+/// Switches to the container's root file system, and fills its `/dev`. With `shows_layers`, the two
+/// layers of the root's overlay are also mounted separately, for tracking changes.
 pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
     // The kernel locks mounts that were inherited from the supervisor's user namespace, and
     // `pivot_root` refuses a locked mount. A new bind mount is not locked.
@@ -71,8 +75,8 @@ pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
 
 /// Sets up what systemd needs in a container, and cannot set up itself.
 pub(crate) fn prepare_for_systemd() -> Result<()> {
-    // The kernel refuses Debian's default range, which includes groups that the container does not
-    // have.
+    // The kernel refuses Debian's default for `ping_group_range`, which includes groups that the
+    // container does not have.
     let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 65535");
     mount("cgroup2", "cgroup2", "/sys/fs/cgroup", c"")
 }

@@ -1,5 +1,5 @@
-//! A minimal D-Bus client for systemd's private socket. The agent uses it instead of `systemctl`,
-//! which takes a third of a second to run under emulation.
+//! A minimal D-Bus client for systemd's private socket. The agent, our program inside each machine,
+//! uses this client instead of `systemctl`, which takes a third of a second to run under emulation.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;

@@ -1,5 +1,8 @@
 //! Runs shell commands for the test script and streams their output to the host. Also runs the
 //! helper programs that the agent itself needs.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
@@ -117,9 +120,9 @@ fn discard_in_background(mut pipe: PipeReader) {
     let _ = thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()));
 }
 
-/// Calls `on_output` with everything that `child` writes to `pipes`, and with the pipe's tag, until
-/// the child exits. Returns the exit status, and the pipes that background processes still hold
-/// open.
+/// Calls `on_output` with everything that `child` writes to `pipes`, until the child exits. Each
+/// pipe comes with a tag of the caller's choice, which is passed to `on_output` too. Returns the
+/// exit status, and the pipes that background processes still hold open.
 pub(crate) fn forward_output<T: Copy>(
     child: Child,
     mut pipes: Vec<(PipeReader, T)>,

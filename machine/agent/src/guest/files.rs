@@ -19,7 +19,7 @@ pub(crate) fn create(file: &DeclaredFile) -> Result<()> {
         owner = Some((uid, gid));
     }
     let path = match file.content {
-        // A drop-in extends the existing unit instead of hiding it.
+        // A systemd drop-in extends the existing unit instead of hiding it.
         FileContent::Unit(_) if unit_exists(&file.path) => {
             format!("{}.d/store.conf", file.path).into()
         }

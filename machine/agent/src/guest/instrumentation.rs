@@ -1,6 +1,10 @@
-//! Collects the output of instrumented programs and sends it to the host. Sanitizer findings are
-//! sent as they appear. Coverage counters are sent as a dump when the host asks for one, and once
-//! more before the machine powers off.
+//! Collects the output of instrumented programs and sends it to the host. A *finding*, which is a
+//! sanitizer's report of a bug, is sent as soon as it appears. A *dump* has the coverage counts
+//! since the previous dump. It is sent when the host asks for one, and once more before the machine
+//! powers off.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 mod counters;
 mod findings;
@@ -61,8 +65,8 @@ pub(crate) fn create_directories() -> Result<()> {
     }
     // A program built with gcc adds to counter files that another user may have created. A default
     // ACL overrides the umask, and keeps those files writable for all. These bytes are
-    // `u::rwx,g::rwx,o::rwx` in the kernel's format. Without support for ACLs, a single user still
-    // works.
+    // `u::rwx,g::rwx,o::rwx` in the kernel's format. If the file system has no ACLs, coverage still
+    // works as long as only one user runs the program.
     let entries = [0x01, 0x04, 0x20].into_iter().flat_map(|tag: u32| [tag | 7 << 16, u32::MAX]);
     let acl: Vec<_> = [2].into_iter().chain(entries).flat_map(u32::to_le_bytes).collect();
     let _ = setxattr(

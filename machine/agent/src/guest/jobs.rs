@@ -1,5 +1,9 @@
 //! Supervises the jobs of a machine that has no systemd. It starts and stops them, sends their
 //! output to the host, and restarts them according to their restart policy.
+//!
+//! A *job* is a background program that a machine's configuration declares in the option `jobs`.
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, Read};
@@ -105,7 +109,7 @@ impl Jobs {
     }
 
     /// Returns whether the job is running or, with `may_have_ended`, has ended successfully. Fails
-    /// if that can no longer happen.
+    /// if the job has ended or was stopped, so that neither can become true.
     pub(crate) fn is_up(&self, name: &str, may_have_ended: bool) -> Result<bool> {
         match self.jobs.lock().unwrap().get(name).map(|supervised| supervised.state) {
             Some(JobState::Running(_)) => Ok(true),

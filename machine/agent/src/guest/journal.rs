@@ -1,5 +1,6 @@
 //! Forwards systemd's journal to the host as it is written, so that the host has it even if the
-//! machine crashes. The entries also tell the agent what happens to each unit.
+//! machine crashes. The entries also tell the agent, which is our program inside the machine, what
+//! happens to each unit.
 //!
 //! journald sends the entries to a socket, in the format of
 //! <https://systemd.io/JOURNAL_EXPORT_FORMATS>.
@@ -37,7 +38,7 @@ pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
         for connection in listener.incoming() {
             let Ok(connection) = connection else {
                 // `accept` fails while descriptors or memory are short. The kernel offers no event
-                // for the end of a shortage, and spinning would prolong it.
+                // for the end of a shortage, and a busy loop would prolong the shortage.
                 thread::sleep(ACCEPT_RETRY_INTERVAL);
                 continue;
             };

@@ -1,13 +1,13 @@
-//! The agent: a machine's init process, which boots the machine and serves the host's requests. It
-//! either supervises the machine's jobs itself, or hands process 1 over to systemd and continues
-//! beside it.
+//! The agent: a machine's init process, which boots the machine and serves the host's requests. The
+//! agent either supervises the machine's *jobs* (its declared background programs) itself, or hands
+//! process 1 over to systemd and continues beside it.
 //!
 //! The agent is linked statically, so it works with any root file system. It avoids starting other
 //! programs, because that is slow under emulation.
 //!
 //! The same program has two more modes, which its first argument selects. As the [`supervisor`], it
-//! runs on the host and manages one container. As the [`monitor`], it runs in a guest and
-//! implements watches.
+//! runs on the host and manages one container. As the [`monitor`], it runs in a virtual machine and
+//! implements *watches*, which are breakpoints that a test script sets in the machine's programs.
 
 mod accounts;
 mod binaries;
@@ -112,12 +112,13 @@ fn run() -> Result<Infallible> {
         _ if is_init => (boot::prepare().and_then(|()| connection::find_port())?, Event::Hello),
         // A system that was booted from a disk starts the agent as a systemd service.
         [mode] if mode == BESIDE_SYSTEMD_MODE => (connection::find_port()?, Event::Hello),
-        // The previous agent has become systemd, and left its last request for this one to answer.
+        // The previous agent process has executed systemd. This process has to answer the
+        // `StartSystemd` request, whose ID is `id`.
         [mode, id] if mode == BESIDE_SYSTEMD_MODE => {
             let id = id.parse().context("read the request's number")?;
             (connection::inherited_connection()?, Event::Done { id, result: Ok(0) })
         }
-        _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
+        _ => return Err("this is the init of store's guests; do not run it by hand".into()),
     };
     let agent: &'static Agent = Box::leak(Box::new(Agent {
         host: HostConnection::new(&port)?,
@@ -151,8 +152,8 @@ impl Agent {
                 store_agent::receive(&mut requests).context("read a request from the host")?;
             let request = Arc::new(ActiveRequest::default());
             self.requests.lock().unwrap().insert(id, request.clone());
-            // These are served before the next request is read, because that request may depend on
-            // them. After `StartSystemd`, the next request belongs to the new agent.
+            // These requests are served before the next request is read, because the next request
+            // may depend on them. After `StartSystemd`, the next request belongs to the new agent.
             if matches!(
                 command,
                 AgentCommand::Ping

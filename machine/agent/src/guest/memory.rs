@@ -1,8 +1,9 @@
-//! Starts the kernel's OOM killer when a guest is out of memory and thrashes.
+//! Starts the kernel's OOM killer when a virtual machine (a *guest*) is out of memory and thrashes.
 //!
 //! The kernel starts the OOM killer only once it can reclaim nothing. It can nearly always reclaim
-//! the code of the running programs, which they then read again from the host. So a guest whose RAM
-//! is full can spend minutes on page faults, and the slower the host is, the longer that lasts.
+//! the pages that hold the code of running programs. Those programs then read their code again,
+//! from the root file system that the host serves. So a guest whose RAM is full can spend minutes
+//! on page faults, and the slower the host is, the longer that lasts.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -16,11 +17,12 @@ const THRASHING_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many times over a guest has to read its page cache again before a process is killed. This
 /// spares a program that is only being loaded once more, however long that takes on a busy host.
 const CACHE_TURNOVERS: u64 = 3;
-/// Memory counts as exhausted when less than this share of it, or less than [`TINY_KIB`], is available.
+/// Memory counts as exhausted when less than this percentage of it, or less than [`TINY_KIB`], is
+/// available.
 const EXHAUSTED_PERCENT: u64 = 2;
 /// A page cache below this size cannot hold the code of even a small program.
 const TINY_KIB: u64 = 4 << 10;
-/// The share of its time that a thrashing guest spends waiting for memory.
+/// The minimum percentage of its time that a thrashing guest spends waiting for memory.
 const STALLED_PERCENT: u32 = 50;
 /// Replaces [`STALLED_PERCENT`] when the page cache is tiny. Under emulation, most of the time then
 /// goes into translating the code that was read again, which the kernel does not count as waiting.

@@ -1,6 +1,9 @@
-//! The monitor: the process in a guest that implements watches. A watch observes a place in a
-//! program's code, and reports a hit whenever a thread passes it. The agent relays the host's
-//! requests to the monitor, and the monitor's events to the host.
+//! The monitor: the process in a virtual machine (a *guest*) that implements watches. A *watch* is
+//! a breakpoint that a test script sets on a function or a source line. It reports a *hit* whenever
+//! a thread passes that code. A watch may also *hold* the thread, which keeps it suspended.
+//!
+//! The *agent*, our program that is the guest's init, starts the monitor. The agent relays the
+//! host's requests to the monitor, and the monitor's events to the host.
 //!
 //! The monitor is a separate process because the agent waits for all of its children, and would
 //! consume the ptrace stops of traced threads.
@@ -40,8 +43,8 @@ pub(crate) const MONITOR_MODE: &str = "monitor";
 /// How often the uprobes' ring buffers are read. The kernel signals a buffer only once it is an
 /// eighth full.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-/// While any watch exists, an update is sent at least this often, because the host learns the
-/// guest's clock from the updates.
+/// While any watch exists, an *update*, which is a batch of hits, is sent at least this often, even
+/// if it is empty. The host learns the guest's clock from the updates.
 const HEARTBEAT_NANOS: u64 = 100_000_000;
 
 struct Monitor {
@@ -142,9 +145,9 @@ impl Monitor {
         self.tracer.release(|hold| hold.watch == watch, &mut self.hits);
     }
 
-    /// Collects new hits and sends them, removes the watches that have expired, and answers the
-    /// requests that have completed. Lost hits are counted at each heartbeat, and also whenever
-    /// `is_flush` is set.
+    /// Collects new hits and sends them, removes the one-shot watches that have had their hit, and
+    /// answers the requests that have completed. Lost hits are counted at each heartbeat, and also
+    /// whenever `is_flush` is set.
     fn process_events(&mut self, is_flush: bool) -> Result<()> {
         self.tracer.handle_events(&mut self.hits);
         self.uprobes.drain(&mut self.hits);

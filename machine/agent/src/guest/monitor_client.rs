@@ -1,4 +1,7 @@
-//! The agent's connection to the [monitor](crate::monitor), the process that implements watches.
+//! The agent's connection to the [monitor](crate::monitor), the process that implements watches. A
+//! *watch* is a breakpoint that a test script sets in a machine's program. The *agent* is our
+//! program inside each machine, which carries out the host's requests.
+//!
 //! The agent starts the monitor for the first watch, forwards the host's requests to it, and
 //! forwards its events to the host.
 

@@ -1,7 +1,8 @@
-//! The mounts that guests and containers both need around the switch to their root file system.
+//! The mounts that virtual machines and containers both need around the switch to their root file
+//! system.
 //!
-//! Before the switch, the new root is at `/new`, the host's export at `/export`, and the machine's
-//! disk at `/disk`.
+//! Before the switch, the new root is at `/new`, and the machine's disk is at `/disk`. `/export`
+//! has the read-only files from the host: the root file system in `root`, and the store in `store`.
 
 use std::ffi::CStr;
 use std::fs;
@@ -14,7 +15,8 @@ use store_agent::LAYERS_DIR;
 use crate::{OperationContext, Result, instrumentation};
 
 /// Mounts everything in `/new` whose source is unreachable after the switch. The new `/run` gets
-/// the directories that the root file system at `rootfs` has in its `run`.
+/// the directories that the root file system at `rootfs` has in its `run`. With `shows_layers`, the
+/// two layers of the root's overlay are mounted too, for tracking changes.
 pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool) -> Result<()> {
     let bind = |source: &str, target: &str| {
         let target = format!("/new{target}");

@@ -1,5 +1,6 @@
-//! Shuts the machine down cleanly. If systemd is running, it does the work. Otherwise the agent
-//! ends all processes, sends the last coverage dump, and flushes the disks.
+//! Shuts the machine down cleanly. If systemd is running, it does the work. Otherwise the agent,
+//! our program that is then the machine's init, ends all processes, sends the last coverage
+//! counters to the host, and flushes the disks.
 
 use std::time::{Duration, Instant};
 use std::{io, thread};

@@ -1,5 +1,8 @@
 //! The state of a request that the agent is serving. Other requests use it to cancel that request,
 //! or to reach its input or connection.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,7 +13,7 @@ use rustix::process::{Pid, Signal};
 
 use crate::{OperationContext, Result};
 
-/// The error for a request that refers to another one which has already ended.
+/// The error for a request that refers to another request which has already ended.
 pub(crate) const ENDED: &str = "the command or connection has ended";
 
 /// A request that the agent is serving.

@@ -1,9 +1,15 @@
 //! Starts systemd, and leads it through a boot in two phases.
 //!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
+//!
 //! The early phase runs units that do not depend on the machine's configuration, so that machines
-//! can share a snapshot of the result. The machine's files are installed after it. The early phase
-//! reaches none of Debian's targets. So the second phase runs all remaining units in their usual
-//! order, including the user's own early units.
+//! can share a snapshot of the result. The files that the configuration declares are installed
+//! after that phase.
+//!
+//! The early phase reaches none of systemd's usual targets, such as `sysinit.target`. The second
+//! phase therefore runs all remaining units in their usual order, including the user's own early
+//! units.
 
 use std::convert::Infallible;
 use std::fs;
@@ -39,8 +45,8 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The interval for states that have no event: systemd's socket appearing, and udev's queue
 /// emptying.
 const POLL_INTERVAL: Duration = Duration::from_millis(30);
-/// The boot counts as stalled if no unit has started for this long while the machine was mostly
-/// idle.
+/// The boot counts as stalled if no unit has started for this long while the machine was busy for
+/// less than a third of the time.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The boot counts as stalled if no unit has started for this long, however busy the machine was.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -75,8 +81,8 @@ pub(crate) fn start_systemd(
         fs::write(format!("/run/systemd/system/{EARLY_TARGET}"), target).context("write a unit")?;
         systemd.arg(format!("--unit={EARLY_TARGET}"));
     }
-    // `exec` kills all other threads. The lock is held until then, so that none dies in the middle
-    // of a message.
+    // `exec` kills all other threads. The lock is held until then, so that no thread dies in the
+    // middle of a message.
     let port = agent.host.0.lock().unwrap();
     let mut successor = children::agent_command(BESIDE_SYSTEMD_MODE);
     successor.arg(id.to_string()).process_group(0);
@@ -113,7 +119,7 @@ pub(crate) fn finish_early(
 }
 
 /// Starts the second phase. systemd first reloads its unit files if `reload` is set, or if it has
-/// already loaded one of the `changed` units.
+/// already loaded one of the `changed` units, whose files were installed after the early phase.
 pub(crate) fn start_services(changed: &[String], reload: bool) -> Result<()> {
     // A unit that systemd has not loaded needs no reload, because systemd reads it when it is first
     // needed.
@@ -141,7 +147,8 @@ pub(crate) fn finish(agent: &Agent, request: &ActiveRequest) -> Result<i32> {
     with_systemd(|bus| bus.count("NFailedUnits")).map(|count| count as i32)
 }
 
-/// Waits until systemd has no more job for the unit, or until the boot has stalled.
+/// Waits until systemd has no pending job, such as a start, for the unit. Also returns if the boot
+/// has stalled; see [`IDLE_TIMEOUT`] and [`BUSY_TIMEOUT`].
 fn wait_for_job(agent: &Agent, unit: &str, request: &ActiveRequest) {
     let mut progress = agent.units.progress();
     let mut last_progress = Instant::now();
@@ -153,8 +160,8 @@ fn wait_for_job(agent: &Agent, unit: &str, request: &ActiveRequest) {
         match with_systemd(|bus| bus.unit(unit)) {
             Ok(unit) if !unit.has_job => return,
             Ok(unit) => agent.units.wait_for_start(&unit.id, RECHECK_INTERVAL),
-            // systemd is not listening yet. The journal cannot help, because `unit` may be an
-            // alias.
+            // systemd is not listening yet. The journal cannot be used instead, because `unit` may
+            // be an alias, and the journal has only primary names.
             Err(_) => {}
         }
         request.sleep(POLL_INTERVAL.saturating_sub(start_time.elapsed()));

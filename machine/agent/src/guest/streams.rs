@@ -1,5 +1,5 @@
 //! The TCP connections and pseudo-terminals inside the machine that the host reads and writes
-//! through the agent.
+//! through the agent, which is our program inside the machine.
 
 use std::fs::File;
 use std::io::Read;

@@ -1,9 +1,11 @@
-//! The supervisor of a container. It runs on the host, lasts across all of the container's boots,
-//! and serves the requests in [`store_agent::container`].
+//! The supervisor of a container. It is the executable of our agent in another mode. It runs on the
+//! host, lasts across all of the container's boots, and serves the requests in
+//! [`store_agent::container`].
 //!
 //! The supervisor has a user namespace of its own, in which it mounts what the container may see.
-//! Each boot gets a nested user namespace. The kernel then locks the supervisor's mounts, so the
-//! container's root user cannot make the store writable, and has no power over the supervisor.
+//! Each boot gets a nested user namespace. In that nested namespace, the kernel locks the
+//! supervisor's mounts, so the container's root user cannot make the store writable. That user also
+//! has no power over the supervisor.
 //!
 //! The supervisor has only one thread, so it can fork safely.
 

@@ -1,5 +1,9 @@
-//! Small queries and operations on the system that the agent runs in: its kind, clock, random
-//! number generator, file systems and processes.
+//! Small queries and operations on the machine: its kind, clock, random number generator, file
+//! systems and processes.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests. A *guest* is a machine that runs as a QEMU virtual machine, as
+//! opposed to a container.
 
 use std::fs::{self, File};
 use std::io;
@@ -49,7 +53,8 @@ pub(crate) fn set_clock(now: Duration) -> Result<()> {
 pub(crate) fn reseed(entropy: [u8; 32]) -> Result<()> {
     let random = File::open("/dev/urandom").context("open /dev/urandom")?;
     let info = PoolInfo { bits: 256, size: 32, bytes: entropy };
-    // Added entropy changes no output until the generator is reseeded, so that is forced.
+    // Added entropy changes no output until the generator is reseeded, so the second ioctl forces a
+    // reseed.
     //
     // SAFETY: `info` has as many bytes as its `size` says, and the second ioctl takes no argument.
     let failed = unsafe {
@@ -76,7 +81,7 @@ pub(crate) fn sync() {
 }
 
 /// Returns the total processor time that the machine has used. In a container, this works only with
-/// systemd, which has a control group.
+/// systemd, because only then does the container have a control group of its own.
 pub(crate) fn busy_time() -> Duration {
     let sum_of_first = |count, file| {
         let text = fs::read_to_string(file).unwrap_or_default();

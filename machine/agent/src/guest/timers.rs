@@ -3,6 +3,9 @@
 //!
 //! systemd computes a timer's next run when the timer starts. So each timer that the jump would
 //! make overdue is stopped before the jump, and started again after it.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::fs::File;
 use std::path::Path;
@@ -12,8 +15,8 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::dbus::with_systemd;
 use crate::{Result, system};
 
-/// A jump up to this size needs no care. A timer can be that late anyway, if it falls due while a
-/// snapshot is taken.
+/// A jump up to this size needs no care. A timer can fire that late anyway, if it falls due while
+/// the machine is paused for a snapshot.
 const MAX_HARMLESS_JUMP: Duration = Duration::from_secs(2);
 /// How long systemd may take to stop and start all timers around one jump. The host waits 60
 /// seconds for the whole request, so this is a little shorter, and the host still gets the error.

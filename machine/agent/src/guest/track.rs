@@ -1,9 +1,12 @@
 //! Tracks what changes in a machine, and rolls changes to files back. `store converge` uses this to
 //! check each run of a configuration script.
 //!
-//! A scan captures the machine's state: a tree of its files, and a set of facts about everything
-//! else, such as units, processes and routes. Comparing two scans gives the changes. A checkpoint
-//! is a scan that is kept for a later rollback.
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
+//!
+//! A *scan* captures the machine's state: a tree of its files, and a set of *facts* about
+//! everything else, such as units, processes and routes. Comparing two scans gives the changes. A
+//! *checkpoint* is a scan that is kept for a later rollback.
 
 mod difference;
 mod dump;
@@ -133,8 +136,8 @@ impl TrackerState {
     }
 
     /// Restores the files of a checkpoint, or returns `None` if that cannot reproduce its state.
-    /// Only files can be restored, so all facts must be unchanged. No program may be running,
-    /// because it could have read the changed files.
+    /// Only files can be restored, so all facts must be unchanged. No process may be running other
+    /// than ignored ones, because a process could have read the changed files.
     fn roll_back(&mut self, number: usize) -> Option<()> {
         let checkpoint = self.checkpoints.get(number)?.clone();
         if checkpoint.facts.has_programs()

@@ -3,6 +3,10 @@
 //! systemd unloads a unit once it has ended, and then cannot say how it ended. So the outcome of
 //! each unit is taken from the journal. A journal entry about a unit also signals that it is worth
 //! querying systemd again.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests. A *job* here is systemd's term for a pending start or stop of a
+//! unit.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +23,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(400);
 /// How often systemd is polled while the unit has a job. The end of a job leaves a journal entry
 /// unless journald is stopped, and each query slows systemd down.
 const RECHECK_INTERVAL_WITH_JOB: Duration = Duration::from_secs(3);
-/// How long a wait tolerates, once the boot is over, that its unit does not exist. Something may be
+/// How long a wait goes on for a unit that does not exist, once the boot is over. Something may be
 /// about to create the unit.
 const UNKNOWN_UNIT_TIMEOUT: Duration = Duration::from_secs(10);
 const UNIT_TYPES: &str = "service socket target device mount automount swap timer path slice scope";
@@ -34,6 +38,7 @@ pub(crate) struct Units {
     just_started: Mutex<HashSet<String>>,
     /// Is notified when a status changes.
     changed: Condvar,
+    /// See [`Self::progress`].
     progress: AtomicU64,
 }
 
@@ -72,9 +77,11 @@ impl Units {
             .is_none_or(|known| *known == UnitStatus::Starting);
         self.progress.fetch_add(is_progress.into(), Ordering::Relaxed);
         let known = statuses.entry((user, unit.to_owned())).or_insert(UnitStatus::Starting);
-        // Three transitions are ignored. systemd also reports success for a unit that was stopped.
-        // It reports "Started" after the end of a forking service that left no process behind. And
-        // the first reason for giving up a start is kept.
+        // Three transitions are ignored:
+        // - `Stopping` to `Finished`, because systemd also reports success for a stopped unit.
+        // - `Finished` to `Started`, because systemd reports "Started" after the end of a forking
+        //   service that left no process behind.
+        // - `Abandoned` to `Abandoned`, so that the first reason for giving up is kept.
         if !matches!(
             (&*known, &status),
             (UnitStatus::Stopping, UnitStatus::Finished)
@@ -113,8 +120,8 @@ impl Units {
         all.map(|((_, name), _)| name).filter(|name| name.ends_with(suffix)).cloned().collect()
     }
 
-    /// Waits for [`store_agent::Condition::Unit`], whose fields the arguments are. Also returns if
-    /// the request is cancelled.
+    /// Waits for [`store_agent::Condition::Unit`], whose fields are the arguments here. Also
+    /// returns if the request is cancelled.
     pub(crate) fn wait(
         &self,
         name: &str,

@@ -33,7 +33,8 @@ pub(crate) fn apply(agent: &Agent, groups: &[Group], users: &[User]) -> Result<(
     let [passwd, shadow, group, gshadow] =
         ["/etc/passwd", "/etc/shadow", "/etc/group", "/etc/gshadow"].map(AccountFile::read);
     let mut database = AccountDatabase { passwd, shadow, group, gshadow };
-    // Entries with a fixed ID come first, so that no automatically chosen ID takes theirs.
+    // Entries with a fixed ID come first, so that their IDs cannot be chosen automatically for
+    // another entry.
     let mut groups: Vec<_> = groups.iter().collect();
     let mut users: Vec<_> = users.iter().collect();
     groups.sort_by_key(|group| group.gid.is_none());
@@ -164,14 +165,14 @@ impl AccountFile {
         &mut self.rows[index]
     }
 
-    /// Returns the ID for `name`: the one that it already has, or `wanted`, or a free one. Free
-    /// system IDs are taken from the top of their range.
+    /// Returns the ID for `name`: the ID that it already has, or else `wanted`, or else a free ID.
+    /// Free system IDs are taken from the top of their range.
     fn choose_id(&self, name: &str, wanted: Option<u32>, system: bool) -> Result<u32> {
         let existing = self.find(name).and_then(|row| row[2].parse().ok());
         let range: RangeInclusive<u32> = if system { 100..=999 } else { 1000..=59999 };
         match (wanted, existing) {
             (Some(wanted), Some(existing)) if wanted != existing => Err(format!(
-                "a package has already given it the ID {existing}, which its files have too"
+                "a package has already given it the ID {existing}, and its files have that ID too"
             )),
             (_, Some(existing)) => Ok(existing),
             (Some(wanted), None) => match self.name_with_id(wanted) {

@@ -1,5 +1,6 @@
-//! Waits for the conditions that test scripts ask for: a port, a socket, a file, a job or a unit.
-//! The agent checks them itself, because starting a program for each check would be slow under
+//! Waits for the conditions that test scripts ask for: a port, a socket, a file, a job (a declared
+//! background program) or a systemd unit. The agent, which is our program inside the machine,
+//! checks the conditions itself, because starting a program for each check would be slow under
 //! emulation.
 
 use std::net::{SocketAddr, TcpStream};
@@ -44,8 +45,8 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, request: &ActiveRequest
     }
 }
 
-/// Connects to the first of the host's addresses that accepts a connection. Returns `None` if none
-/// does.
+/// Connects to the first address of the name `host` that accepts a connection. Returns `None` if
+/// none does.
 pub(crate) fn try_connect(host: &str, port: u16) -> Result<Option<TcpStream>> {
     let connect =
         |address| TcpStream::connect_timeout(&SocketAddr::new(address, port), CONNECT_TIMEOUT);

@@ -1,6 +1,10 @@
 //! Evaluates the condition of a watch, which decides from the values read at a hit whether the hit
 //! is reported.
 //!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. The values are in an array, and a
+//! *slot* is an index into it.
+//!
 //! Integers do not wrap. An operation that has no result, such as an overflow or a division by
 //! zero, yields `None`. That value is false, and equals only another `None`.
 

@@ -1,5 +1,9 @@
 //! Describes how a watch reads a value from a thread's registers and memory, and performs the read.
 //!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
+//! code, of which an inlined function has several.
+//!
 //! A description is only a chain of memory loads, because that is all that the kernel's uprobes can
 //! do by themselves.
 
@@ -82,7 +86,7 @@ pub enum ValueSource {
 
 /// Access to the registers and the memory of a thread at the moment of a hit.
 pub trait ThreadState {
-    /// Evaluates the operand that has this base and these loads, and no addend.
+    /// Evaluates the [`Operand`] that has this base and these loads, and whose addend is zero.
     fn word(&self, base: Base, loads: &[i64]) -> Option<u64>;
     /// Reads up to [`MAX_BLOCK_SIZE`] bytes at the address.
     fn block(&self, address: &Operand) -> Option<Vec<u8>>;

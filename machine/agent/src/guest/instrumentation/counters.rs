@@ -3,7 +3,8 @@
 //!
 //! A file has one record for each compilation unit, and each record starts on a new page. A record
 //! is 8 words of header, the last of which is the number of counters, followed by the counters. The
-//! crate `coverage` parses the same format.
+//! crate `coverage` parses the same format. A word is 64 bits. The counts go into a *dump*, which
+//! is sent to the host.
 
 use std::fs::File;
 use std::io;

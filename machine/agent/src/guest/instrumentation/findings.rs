@@ -1,5 +1,5 @@
 //! Sends sanitizer reports to the host. A sanitizer writes its report to a log file whose extension
-//! is the ID of the process.
+//! is the ID of the process. A *finding* is a log that reports a bug.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -18,7 +18,7 @@ pub(super) struct Findings {
 }
 
 impl Findings {
-    /// Sends each new report that is complete, and returns whether another one is still being
+    /// Sends each new report that is complete, and returns whether another report is still being
     /// written. With `send_unfinished`, incomplete reports are sent too.
     pub(super) fn send_new(&mut self, agent: &Agent, send_unfinished: bool) -> bool {
         let mut is_pending = false;

@@ -2,7 +2,8 @@
 //! usual runtime.
 //!
 //! Such a program writes its counter file only when it exits normally. So the counters of a process
-//! that is still running are read from its memory.
+//! that is still running are read from its memory. The counters go into a *dump*, which is sent to
+//! the host after each piece of the test's Python (each *step*).
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};

@@ -1,8 +1,11 @@
 //! Follows the function calls of a thread that is traced with ptrace.
 //!
-//! A site is one copy of a watch's code, and has stages such as the function's entry and its
-//! return. This module tracks which stage each call has to pass next, reads values at each stage,
-//! and chooses where the processor's few breakpoints go.
+//! A *watch* is a breakpoint that a test script sets on a function or a source line. A *site* is
+//! one copy of the watched code, of which an inlined function has several. A site has *stages*,
+//! which are the points at which values are read, such as the function's entry and its return.
+//!
+//! This module tracks which stage each call has to pass next, reads values at each stage, and
+//! chooses where the processor's few breakpoints go.
 
 use std::rc::Rc;
 
@@ -32,7 +35,8 @@ pub(super) struct TracedCall {
     next_address: u64,
     /// The stack pointer before the call, which identifies the call.
     frame: u64,
-    /// The values that have been read so far, by slot.
+    /// The values that have been read so far. The watch's plan gives each value an index, called
+    /// its slot.
     pub values: Vec<WatchValue>,
     return_address: u64,
 }
@@ -59,8 +63,9 @@ pub(super) fn advance(
             && (call.next_address != call.return_address || is_intact(call))
     };
     let mut advancing: Vec<_> = calls.extract_if(.., is_at_next_stage).collect();
-    // A call below the stack pointer was left by a jump or an exception. If its return address is
-    // intact, it may instead belong to a coroutine on another stack.
+    // A call whose frame is below the stack pointer was left by a jump or an exception, and is
+    // dropped. It is kept if its return address is intact, because it may then belong to a
+    // coroutine on another stack.
     calls.retain(|call| call.frame > registers.rsp || is_intact(call));
 
     for mapped in sites.iter().filter(|mapped| mapped.origin == registers.rip) {
@@ -107,7 +112,7 @@ pub(super) fn advance(
 /// Chooses the addresses for a thread's breakpoints, the most urgent first.
 ///
 /// A thread reaches no other site between a function's entry and its body. So the breakpoint for
-/// the body may displace one for the start of a site.
+/// the body may take the place of the breakpoint for the start of a site.
 pub(super) fn breakpoints(sites: &[MappedSite], calls: &[TracedCall]) -> Vec<u64> {
     let is_in_prologue =
         |call: &&TracedCall| call.mapped.site().stages[call.next_stage].point != StagePoint::Return;

@@ -1,5 +1,7 @@
 //! Implements the option `monitoring.deny`, which lists programs and libraries that must not be
 //! watched. An entry is a path, a file name, or `deb:` and the name of a Debian package.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program.
 
 use std::fs;
 

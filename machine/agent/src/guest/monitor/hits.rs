@@ -1,6 +1,11 @@
 //! Filters the hits of all watches, and buffers the accepted ones until the monitor sends them to
-//! the host. A hit is rejected if its program is denied, if the watch's condition is false, or if a
-//! one-shot watch has already fired.
+//! the host.
+//!
+//! The *monitor* is the process in a virtual machine that carries out *watches*: breakpoints that a
+//! test script sets on a function or a source line. Each time that a thread gets there is a *hit*.
+//!
+//! A hit is rejected if the option `monitoring.deny` lists its program, if the watch's condition is
+//! false, or if the watch was for one hit and has had it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -58,7 +63,8 @@ impl HitCollector {
         self.watches.get(&watch).is_some_and(|entry| !entry.denied.contains_path(program))
     }
 
-    /// Records a hit, which must have a value for every slot. Returns whether the hit was accepted.
+    /// Records a hit, which must have every value that the watch's plan reads, including those that
+    /// only the condition uses. Returns whether the hit was accepted.
     pub(super) fn record_hit(&mut self, watch: u32, program: &Rc<str>, mut hit: Hit) -> bool {
         let Some(entry) = self.watches.get_mut(&watch).filter(|entry| !entry.is_expired) else {
             return false;

@@ -1,5 +1,11 @@
-//! The state of a hold, which is a thread that a watch has suspended, and of a probe, which is the
-//! host's debugger session on such a thread. The tracer decides when holds begin and end.
+//! The state of holds and probes.
+//!
+//! The *monitor* is the process in a virtual machine that carries out *watches*: breakpoints that a
+//! test script sets on a function or a source line. Each time that a thread gets there is a *hit*.
+//!
+//! A *hold* is a thread that a watch has suspended at a hit. A *probe* is the host's gdb session on
+//! such a thread, in which gdb may call a function of the program. `tracer.rs` decides when holds
+//! begin and end.
 
 use std::io;
 use std::mem::offset_of;
@@ -23,7 +29,8 @@ pub(super) struct Hold {
     /// The address of the instruction at which the thread stopped.
     address: u64,
     pub probe: Option<DebugSession>,
-    /// Whether the hold should end. It lasts until any function call of its probe has been stopped.
+    /// Whether the hold should end. If its probe is running a function call, the hold lasts until
+    /// that call has been stopped.
     pub is_released: bool,
 }
 
@@ -33,8 +40,8 @@ pub(super) struct DebugSession {
     /// The XSAVE area, which not every processor has.
     extended: io::Result<Vec<u8>>,
     floating: Vec<u8>,
-    /// The requests to answer when the thread stops. If there are any, it is running a function
-    /// call.
+    /// The requests to answer when the thread stops. If there are any, the thread is running a
+    /// function call.
     pub waiting_requests: Vec<u32>,
     /// Whether the function call is being aborted, after which the probe ends.
     pub is_aborted: bool,

@@ -1,6 +1,9 @@
 //! Blocks each thread that opens a watched file until the monitor has attached to it with ptrace. A
 //! program that starts after its watch was added is thus caught before its first instruction, and a
 //! library before it is mapped. This uses the permission events of fanotify(7).
+//!
+//! The *monitor* is the process in a virtual machine that carries out *watches*: breakpoints that a
+//! test script sets on a function or a source line. Each time that a thread gets there is a *hit*.
 
 use std::ffi::CString;
 use std::fs::File;

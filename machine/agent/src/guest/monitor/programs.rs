@@ -1,6 +1,9 @@
 //! Tracks which program each process runs. The monitor reads a uprobe's hit some time after it
-//! occurred, when the process may have exited or executed another program. So `/proc` is not
+//! occurred, when the process may have exited or executed another program. `/proc` is therefore not
 //! reliable, and this module follows the kernel's perf records instead.
+//!
+//! The *monitor* is the process in a virtual machine that carries out the breakpoints (*watches*)
+//! which a test script sets.
 
 use std::collections::HashMap;
 use std::fs;
@@ -19,7 +22,7 @@ impl Programs {
         Self(system::processes().map(|(pid, _)| (pid, Some(program(pid)))).collect())
     }
 
-    /// Returns the program of a process, and falls back to `/proc` for one that is not known.
+    /// Returns the program of a process, and falls back to `/proc` for a process that is not known.
     pub(super) fn of(&mut self, pid: u32) -> Rc<str> {
         self.0.entry(pid).or_default().get_or_insert_with(|| program(pid)).clone()
     }

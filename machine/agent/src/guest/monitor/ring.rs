@@ -37,12 +37,14 @@ pub(super) enum PerfRecord<'a> {
         parent: u32,
         child: u32,
     },
+    /// The process with this ID has executed a new program.
     Exec(u32),
     /// A process has mapped a file as executable code.
     Map {
         pid: u32,
         file: &'a [u8],
     },
+    /// The process with this ID has exited.
     Exit(u32),
     /// The kernel has dropped records, because the ring was full.
     Lost,

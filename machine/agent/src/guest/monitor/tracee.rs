@@ -3,6 +3,10 @@
 //! The kernel requires the thread to be stopped for every request except [`Tracee::seize`] and
 //! [`Tracee::interrupt`]. A request on a stopped thread fails only if the thread has been killed
 //! meanwhile, which is why several methods ignore errors.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
+//! code.
 
 use std::fs::{self, File};
 use std::io;
@@ -134,7 +138,7 @@ impl Tracee {
     }
 
     /// Returns whether a breakpoint's SIGTRAP is queued for the thread. That signal would kill the
-    /// thread if it arrived after the monitor has detached.
+    /// thread if it arrived after this process has detached.
     pub(super) fn has_breakpoint_pending(self) -> bool {
         let mut range = libc::ptrace_peeksiginfo_args { off: 0, flags: 0, nr: 32 };
         // SAFETY: any bytes are a valid `siginfo_t`, and the request writes at most `range.nr` of
@@ -161,7 +165,8 @@ impl Tracee {
         self.memory()?.write_all_at(bytes, address)
     }
 
-    /// Reads 8 bytes of memory. If only the first of them are mapped, the others count as zero.
+    /// Reads 8 bytes of memory. If the mapping ends within those bytes, the missing bytes count as
+    /// zero.
     pub(super) fn word_at(self, address: u64) -> Option<u64> {
         let mut bytes = self.peek(address, 8)?;
         bytes.resize(8, 0);

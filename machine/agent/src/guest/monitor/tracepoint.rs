@@ -1,6 +1,11 @@
 //! Defines the uprobe tracepoint for one stage of a watch, and decodes the samples that the
 //! tracepoint records. The definition uses the syntax of the kernel's
 //! `Documentation/trace/uprobetracer.rst`.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
+//! code. A *stage* is a point of a site at which values are read, such as the function's entry or
+//! its return.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,8 +27,9 @@ const SAMPLE_HEADER_SIZE: usize = 16;
 
 /// The contents of a tracepoint's samples: first the words, and then the blocks.
 pub(super) struct SampleLayout {
-    /// The 64-bit values to record, each as a base and a chain of loads. The intermediate pointers
-    /// of each chain are recorded too, so that a null pointer can be detected.
+    /// The 64-bit values to record, each as a starting value (such as a register) and the offsets
+    /// of a chain of memory loads from there. The intermediate pointers of each chain are recorded
+    /// too, so that a null pointer can be detected.
     words: Vec<(Base, Vec<i64>)>,
     /// The addresses of the strings and arrays to record.
     blocks: Vec<Operand>,

@@ -1,9 +1,14 @@
 //! Implements the watches that need ptrace: those that suspend a thread, and those that a uprobe
-//! cannot serve. The tracer uses the processor's hardware breakpoints. It stays attached to a
-//! process only while that process has a watched file mapped, or is about to map one.
+//! cannot serve.
 //!
-//! A hit that suspends a thread creates a hold. During a hold, the host can run a probe, which is a
-//! debugger session on that thread.
+//! A *watch* is a breakpoint that a test script sets on a function or a source line. Each time that
+//! a thread gets there is a *hit*. A *site* is one copy of the watched code.
+//!
+//! The tracer uses the processor's hardware breakpoints. It stays attached to a process only while
+//! that process has a watched file mapped, or is about to map one.
+//!
+//! A hit that suspends a thread creates a *hold*. During a hold, the host can run a *probe*, which
+//! is a debugger session on that thread.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -374,7 +379,8 @@ impl Tracer {
     }
 
     /// Attaches to the process of a thread that is opening a watched file, unless that process is
-    /// the agent.
+    /// the agent: our program that is the parent of this process, and that opens the file to send
+    /// it to the host.
     fn attach_to_opener(&mut self, tracee: Tracee, hits: &HitCollector) {
         let Some(pid) = tracee.status("Tgid") else { return };
         let is_agent =

@@ -1,8 +1,12 @@
 //! Implements the watches that only read values, with the kernel's uprobes.
 //!
-//! A site is one copy of a watch's code, and has stages such as the function's entry and its
-//! return. Each stage gets a uprobe, which records a sample and lets the thread continue. This
-//! module later reads the samples, and combines those of one function call into a hit.
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
+//! code. A site has *stages*, which are the points at which values are read, such as the function's
+//! entry and its return.
+//!
+//! Each stage gets a uprobe, which records a sample and lets the thread continue. This module later
+//! reads the samples, and combines the samples of one function call into a hit.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -35,8 +39,8 @@ pub(super) struct Uprobes {
     /// far.
     calls: HashMap<CallKey, (usize, Vec<WatchValue>)>,
     programs: Programs,
-    /// Records that were left for the next [`Self::drain`], because earlier ones may not have been
-    /// read yet.
+    /// Records that were left for the next [`Self::drain`], because earlier records may not have
+    /// been read yet.
     deferred: Vec<u8>,
     /// Whether records were ever dropped. A last stage without its first stage then counts as a
     /// lost hit.
@@ -107,8 +111,8 @@ impl Uprobes {
     /// Reads all ring buffers, and processes their records in the order of their timestamps.
     pub(super) fn drain(&mut self, hits: &mut HitCollector) {
         // The rings are read one after another, while threads move between processors. A record
-        // that is newer than this moment could follow one in a ring that has already been read, so
-        // it is deferred.
+        // that is newer than this moment could have a predecessor that arrives in a ring which has
+        // already been read, so the newer record is deferred.
         let limit = super::now();
         let mut bytes = std::mem::take(&mut self.deferred);
         for ring in &self.rings {
@@ -129,7 +133,7 @@ impl Uprobes {
                 PerfRecord::Exit(pid) => self.programs.exit(pid),
                 PerfRecord::Lost => {
                     // Otherwise, the start of one call could be matched with the end of a later
-                    // one.
+                    // call.
                     self.calls.clear();
                     self.programs = Programs::default();
                     self.has_lost_records = true;

@@ -1,4 +1,8 @@
-//! Creates and removes a container's control group. systemd does not start unless it owns one.
+//! Creates and removes a container's control group. systemd does not start unless it owns a control
+//! group.
+//!
+//! This code runs in the *supervisor*, which is the process on the host that starts each boot of
+//! one container.
 
 use std::fs;
 use std::path::{Path, PathBuf};

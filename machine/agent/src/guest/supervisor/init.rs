@@ -1,5 +1,9 @@
 //! Starts, pauses and kills the init process of one boot of a container. The process is forked from
 //! the supervisor into new namespaces, and then executes the agent.
+//!
+//! The *supervisor* is the process on the host that owns one container's mounts and starts each of
+//! its boots. The *agent* is our program inside each machine, which carries out the host's
+//! requests.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -33,7 +37,7 @@ const DROPPED_CAPABILITIES: [CapabilitySet; 8] = [
     CapabilitySet::SYS_TIME,
 ];
 /// The limit on a container's processes and threads, so that a fork bomb does not exhaust the
-/// host's.
+/// host's process IDs.
 const MAX_PROCESSES: u64 = 8192;
 
 /// The running init process of a container.
@@ -135,7 +139,8 @@ impl InitProcess {
 
     /// Writes the user and group ID maps of the init process's user namespace.
     fn map_ids(&self, ids: IdMapping) -> io::Result<()> {
-        // The kernel refuses a line that spans two lines of the supervisor's own map.
+        // The kernel refuses a range that spans two ranges of the supervisor's own ID map, so
+        // `Same` needs two lines.
         let map = match ids {
             IdMapping::One => "0 0 1\n".to_owned(),
             IdMapping::Same => format!("0 0 1\n1 1 {}\n", ID_COUNT - 1),

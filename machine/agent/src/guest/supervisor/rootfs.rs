@@ -1,8 +1,12 @@
 //! Prepares the mounts from which a container boots, in the supervisor's mount namespace.
 //!
-//! The layout matches a guest's initramfs: the root file system and the store are in `/export`, and
-//! the writable disk is at `/disk`. The overlay of the two is at `/merged`, and the host's own root
-//! moves to `/host`.
+//! The *supervisor* is the process on the host that owns one container's mounts and starts each of
+//! its boots.
+//!
+//! The layout matches the initramfs of our virtual machines, so that both can boot with the same
+//! code: the root file system and the store are in `/export`, and the writable disk is at `/disk`.
+//! The overlay of the disk over the root file system is at `/merged`, and the host's own root moves
+//! to `/host`.
 
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File, Permissions};

@@ -1,6 +1,9 @@
 //! Creates a container's network interfaces. Each is one end of a veth pair. The other end stays in
 //! the supervisor's network namespace, where a packet socket carries its frames to and from the
 //! host's switch. Unlike a TAP device, a veth pair needs no access to anything in `/dev`.
+//!
+//! The *supervisor* is the process on the host that owns one container's mounts and starts each of
+//! its boots. The *switch* is the virtual Ethernet switch that connects a test's machines.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::{fs, io};
@@ -39,7 +42,7 @@ pub(super) fn create(boot: u32, number: usize, process: Pid) -> Result<OwnedFd> 
         let kind = kind_attribute(b"veth", &attribute(VETH_INFO_PEER, &peer.concat()));
         netlink.add_link(&[name_attribute(&ours), kind].concat())?;
         let index = netlink.index(&ours)?;
-        // A veth drops frames above the receiver's MTU, so this end gets the largest one.
+        // A veth drops frames above the receiver's MTU, so this end gets the largest MTU.
         netlink.set_link(index, true, &attribute(libc::IFLA_MTU, &65535_u32.to_ne_bytes()))?;
         open_packet_socket(index)
     };

@@ -1,4 +1,7 @@
 //! Compares two scans of a machine's file tree, and describes each change for the user.
+//!
+//! A *scan* is a tree that records the machine's files at one moment. The root file system is an
+//! overlay: its *lower* layer is read-only, and its *upper* layer has everything that was written.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -92,7 +95,7 @@ fn is_directory(node: &FileNode) -> bool {
 
 fn kind_name(node: &FileNode) -> &'static str {
     match node.contents {
-        Contents::Directory(_) => "folder",
+        Contents::Directory(_) => "directory",
         Contents::Link(_) => "link",
         Contents::Special => "special file",
         _ => "file",

@@ -1,6 +1,9 @@
 //! A fact is one part of a machine's state other than a file, such as a process, a route or a
-//! firewall chain. The change tracker compares the facts of two scans. This module also has the
-//! helpers that read facts from `/proc` and `/sys`.
+//! firewall chain. The *change tracker* scans a machine before and after each run of a
+//! configuration script, so that `store converge` can report what the script changes. It compares
+//! the facts of two scans.
+//!
+//! This module also has the helpers that read facts from `/proc` and `/sys`.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};

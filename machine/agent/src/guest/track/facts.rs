@@ -1,5 +1,9 @@
 //! Captures all of a machine's state other than its files as a set of facts, and compares two such
-//! sets. This module reads units, processes, ports and mounts. The other facts come from
+//! sets. A *fact* is one thing that exists in the machine, such as a process or a route. Its
+//! *identity* is a hash that changes when the thing changes. `store converge` compares the facts of
+//! two moments (*scans*) to report what a configuration script has changed.
+//!
+//! This module reads systemd units, processes, ports and mounts. The other facts come from
 //! [`network`], [`firewall`] and [`kernel`].
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,13 +22,13 @@ use crate::{OperationContext, Result, system};
 /// A process is named by this many characters of its command line.
 const MAX_PROCESS_NAME_LENGTH: usize = 200;
 
-/// The facts of one scan, without those that an ignore rule names.
+/// The facts of one scan, without the facts that one of the host's rules says to ignore.
 #[derive(Clone)]
 pub(super) struct Facts {
     /// The facts, by subject, identity, and a number that tells duplicates apart, such as two equal
     /// routing rules.
     all: Arc<BTreeMap<(Subject, u64, usize), Fact>>,
-    /// The identities of the processes whose parent is init or the agent.
+    /// The identities of the processes whose parent is init or the agent, which is this process.
     top_processes: BTreeSet<u64>,
     /// All mount points, including the ignored ones.
     pub mount_points: Vec<PathBuf>,
@@ -103,8 +107,8 @@ impl Facts {
                     let differing = summaries.filter(|(old, new)| old != new);
                     (ChangeKind::Replaced, differing.map(|(old, new)| format!("{old} → {new}")))
                 }
-                // Tunables appear and disappear with an interface or a module, which in a container
-                // may be the host's.
+                // A sysctl appears and disappears with a network interface or a kernel module, so
+                // that is not reported. In a container, the host may have loaded the module.
                 _ if subject == Subject::Sysctl => continue,
                 [Some(_), None] => (ChangeKind::Removed, None),
                 [None, _] => (ChangeKind::Added, None),

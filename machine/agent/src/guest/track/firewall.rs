@@ -3,6 +3,10 @@
 //!
 //! Handles and packet counters are left out, so that loading the same rules again is not a change.
 //! The numbers of messages and attributes come from the kernel's headers in `linux/netfilter*/`.
+//!
+//! The *change tracker* scans a machine before and after each run of a configuration script, so
+//! that `store converge` can report what the script changes. A *fact* is one thing that a scan
+//! finds, with a hash of its state.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsRawFd, OwnedFd};

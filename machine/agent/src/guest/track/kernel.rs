@@ -1,8 +1,12 @@
-//! Reads the kernel's own state for the change tracker: tunables, modules, System V IPC objects and
-//! block devices.
+//! Reads the kernel's own state for the change tracker: tunables (such as sysctls), modules, System
+//! V IPC objects and block devices.
+//!
+//! The *change tracker* scans a machine before and after each run of a configuration script, so
+//! that `store converge` can report what the script changes. A *fact* is one thing that a scan
+//! finds, with a hash of its state.
 //!
 //! A container shares modules and devices with its host and cannot change them, so they are read
-//! only in a guest.
+//! only in a virtual machine.
 
 use std::fs::{self, File};
 use std::io::Read;

@@ -1,6 +1,10 @@
 //! Reads the network's configuration for the change tracker, with rtnetlink(7): interfaces,
 //! addresses, the routes of all tables, routing rules, permanent neighbour entries and traffic
 //! control.
+//!
+//! The *change tracker* scans a machine before and after each run of a configuration script, so
+//! that `store converge` can report what the script changes. A *fact* is one thing that a scan
+//! finds, with a hash of its state.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -52,7 +56,8 @@ impl NetworkReader {
     fn interfaces(&mut self) -> io::Result<()> {
         use libc::{IFF_ALLMULTI, IFF_MULTICAST, IFF_NOARP, IFF_PROMISC, IFF_UP};
         use libc::{IFLA_ADDRESS, IFLA_GROUP, IFLA_IFALIAS, IFLA_MASTER, IFLA_MTU, IFLA_TXQLEN};
-        // The other flags depend on the carrier, which changes without any script's doing.
+        // The other flags depend on the carrier, which can change although no script has done
+        // anything.
         const FLAGS: u32 = (IFF_UP | IFF_PROMISC | IFF_NOARP | IFF_ALLMULTI | IFF_MULTICAST) as u32;
         const SETTINGS: [u16; 6] =
             [IFLA_ADDRESS, IFLA_MTU, IFLA_MASTER, IFLA_TXQLEN, IFLA_IFALIAS, IFLA_GROUP];

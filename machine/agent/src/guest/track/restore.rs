@@ -1,4 +1,8 @@
 //! Rolls a machine's files back to an earlier scan of its file tree.
+//!
+//! A *scan* is a tree that records the machine's files at one moment. The root file system is an
+//! overlay. `FileNode::is_writable` is false for a file that exists only in the overlay's read-only
+//! lower layer.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};

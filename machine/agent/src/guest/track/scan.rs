@@ -4,6 +4,8 @@
 //! The root file system is an overlay, so everything that was written is in its upper layer. A scan
 //! therefore enters only the directories that exist in the upper layer or lead to a mount point.
 //! The contents of other directories are read from the lower layer when they are needed.
+//!
+//! `store converge` compares two scans to see which files a configuration script has changed.
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -43,7 +45,8 @@ pub(super) struct Scanner {
     /// The mount points at the time of the previous scan.
     former_mount_points: Vec<PathBuf>,
     is_first_scan: bool,
-    /// How many bytes the copies of file contents may use. Further files are only hashed.
+    /// How many bytes the copies of file contents may use. The copies serve to show differences and
+    /// to roll files back. Further files are only hashed.
     copy_budget: u64,
 }
 
@@ -86,8 +89,8 @@ impl Scanner {
         let start_time = coarse_time();
         let tree = Metadata::of(CWD, root_path).and_then(scan).context("scan the files")?;
         // The kernel takes file times from the coarse clock. A second change before that clock
-        // advances would leave the times equal, and the next scan would miss it. No event announces
-        // the advance.
+        // advances would leave the times equal, and the next scan would miss it. So this waits for
+        // the clock to advance, and has to poll because no event announces that.
         while coarse_time() == start_time
             && !before.is_some_and(|before| Arc::ptr_eq(before, &tree))
         {

@@ -1,5 +1,6 @@
-//! The in-memory tree that holds one scan of a machine's files. Trees are immutable, and
-//! consecutive scans share all nodes that have not changed.
+//! The in-memory tree that holds one scan of a machine's files. A *scan* records the files at one
+//! moment, so that `store converge` can see what a configuration script changes. Trees are
+//! immutable, and consecutive scans share all nodes that have not changed.
 //!
 //! The root file system is an overlay. Its lower layer never changes, so files that are only there
 //! are read on demand. Other files are copied into memory, which allows them to be compared and
@@ -20,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use store_agent::LAYERS_DIR;
 
-/// Paths that are left out of the tree. They are not the machine's own files, or the agent and
+/// Paths that are left out of the tree. They are not the machine's own files, or this program and
 /// systemd write to them constantly.
 const UNTRACKED_PATHS: [&str; 14] = [
     "/dev/block",
@@ -59,8 +60,8 @@ pub(super) struct FileNode {
     /// The extended attributes, by name.
     pub attributes: BTreeMap<OsString, Vec<u8>>,
     pub contents: Contents,
-    /// Whether the node is in the overlay's upper layer, or on or above another mount. Otherwise it
-    /// is the lower layer's inode.
+    /// Whether the node is in the overlay's upper layer, or on or above another mount. Otherwise
+    /// the file exists only in the read-only lower layer.
     pub is_writable: bool,
     /// Whether inotify has reported a write since the previous scan, whatever the file's times say.
     pub was_written: bool,
