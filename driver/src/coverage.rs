@@ -1,12 +1,14 @@
 //! Finds the instrumented programs of a test, and writes the test's coverage report.
 //!
-//! While the test runs, the counters of each step are kept among the logs, in the directory
-//! [`COVERAGE_SAMPLES_DIRECTORY`]. They are only read here, when the test's output is assembled.
+//! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+//! scenarios (*cases*) that follow it. While the test runs, the coverage counters of each step are
+//! kept among the logs, in the directory [`COVERAGE_SAMPLES_DIRECTORY`]. They are only read here,
+//! when the test's output is assembled.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use store_agent::InstrumentedProgram;
+use store_agent::ProgramWithCounters;
 use store_builder::BuildJob;
 use store_core::{EntryKind, Error, Result, files};
 use store_coverage::{
@@ -20,10 +22,11 @@ use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_saved_entry_aside};
 
 /// What has to be measured in a test that has instrumented programs.
 pub(crate) struct TestInstrumentation {
-    /// For each machine, the programs whose counters the agent reads from the memory of their
-    /// processes.
-    pub probes: Vec<Vec<InstrumentedProgram>>,
-    /// The programs of the option `coverage.objects`, which were instrumented outside the store.
+    /// For each machine, the programs whose counters the agent, which is our program inside the
+    /// machine, reads from the memory of their processes.
+    pub programs_by_machine: Vec<Vec<ProgramWithCounters>>,
+    /// The programs of the option `coverage.objects`, which the user has built with coverage
+    /// outside `store`.
     external_programs: Vec<ExternalProgram>,
 }
 
@@ -38,25 +41,25 @@ pub(crate) struct CoveredTest<'a> {
 impl TestInstrumentation {
     /// Returns `None` if no program on any of the machines is instrumented.
     pub(crate) fn find(job: &BuildJob<'_>, manifests: &[Manifest]) -> Result<Option<Self>> {
-        let mut probes = Vec::new();
+        let mut programs_by_machine = Vec::new();
         let mut external_programs: Vec<ExternalProgram> = Vec::new();
         for manifest in manifests {
-            let mut machine_probes = Vec::new();
+            let mut machine_programs = Vec::new();
             for entry in &manifest.coverage {
                 let program = locate_external_program(job, entry)?;
-                machine_probes.extend(program.probes()?.into_iter().map(probe_for_agent));
+                machine_programs.extend(program.probes()?.into_iter().map(program_for_agent));
                 if !external_programs.iter().any(|known| known.paths == program.paths) {
                     external_programs.push(program);
                 }
             }
-            probes.push(machine_probes);
+            programs_by_machine.push(machine_programs);
         }
         let has_instrumented_package =
             |manifest: &Manifest| Instrumentation::of(job.store, &manifest.objects).is_any();
         if external_programs.is_empty() && !manifests.iter().any(has_instrumented_package) {
             return Ok(None);
         }
-        Ok(Some(Self { probes, external_programs }))
+        Ok(Some(Self { programs_by_machine, external_programs }))
     }
 
     /// Turns the counters in the test's output `out` into a coverage report, and removes them.
@@ -90,8 +93,9 @@ impl TestInstrumentation {
         summary
     }
 
-    /// Creates the coverage directory in `out`, with the compilers' notes and the sources of all
-    /// instrumented packages. Returns `None` if there is nothing to report on.
+    /// Creates the coverage directory in `out`, with the compilers' coverage metadata (such as
+    /// `.gcno` files) and the sources of all instrumented packages. Returns `None` if there is
+    /// nothing to report on.
     fn create_bundle(&self, test: &CoveredTest<'_>, out: &Path) -> Result<Option<CoverageBundle>> {
         let mut bundle = None;
         for manifest in test.manifests {
@@ -110,8 +114,8 @@ impl TestInstrumentation {
     }
 }
 
-/// Returns the name under which the counters of a step are kept. It is the same in every run that
-/// has the step, so that cached cases and snapshots can bring their counters along.
+/// Returns the name under which the counters of a step are kept. The name is the same in every run
+/// that has the step, so the counters in a cached case or a snapshot still match their step.
 pub(crate) fn step_id(job: &BuildJob<'_>, tree: &CaseTree, step: usize) -> String {
     let key = tree.steps[step].keys.verdict;
     let key = if tree.has_cases() { key } else { key.with(job.path) };
@@ -143,11 +147,12 @@ fn locate_external_program(
     Ok(ExternalProgram { name, paths: vec![path], sources, prefix: entry.prefix.clone() })
 }
 
-/// Returns the file name and the host's path of a file or directory within one of the job's inputs.
-/// Symbolic links are refused, because they could lead to the host's own files.
+/// Returns the file name and the host's path of a file or directory within one of the inputs of the
+/// test's derivation. Symbolic links are refused, because they could lead to the host's own files.
 fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
-    let missing =
-        || Error::input(format!("coverage.objects: {path} is no file or folder in the store"));
+    let missing = || {
+        Error::input(format!("coverage.objects: {path} is not a file or a directory in the store"))
+    };
     let (object, relative_path) = job.store.split_path(Path::new(path)).ok_or_else(missing)?;
     let tree = job.store.tree(&job.declared_input(&object.to_string())?)?;
     let index = tree
@@ -161,7 +166,7 @@ fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
     Ok((name, tree.path_under(&job.store.real_path(&object), index)))
 }
 
-fn probe_for_agent(probe: store_coverage::CounterProbe) -> InstrumentedProgram {
+fn program_for_agent(probe: store_coverage::CounterProbe) -> ProgramWithCounters {
     let store_coverage::CounterProbe { name, size, start, header, ranges } = probe;
-    InstrumentedProgram { name, size, start, header, ranges }
+    ProgramWithCounters { name, size, start, header, ranges }
 }

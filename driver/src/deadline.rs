@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use store_core::{CancellationToken, Error, ErrorKind};
 
-/// The longest that a wait blocks before it checks whether all machines still run. The back ends
-/// send no event when a machine ends, so this has to be polled.
+/// The longest that a wait blocks before it checks whether all machines still run. That has to be
+/// polled, because `Machine::ended` combines states that have no common event: the exit of a
+/// process, an error of the file system server, and an agent (our program in the machine) that has
+/// been gone for some seconds.
 pub(crate) const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(50);
-/// The pause between two looks at a state that is cheap to read and has no event, such as a file
+/// The pause between two checks of a state that is cheap to read and has no event, such as a file
 /// lock.
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -55,8 +57,8 @@ impl<'a> Deadline<'a> {
     }
 }
 
-/// Returns the error for a test or a case that has exceeded a time limit. `option` is the name of
-/// the spec's option that sets the limit.
+/// Returns the error for a test, or one of its scenarios (cases), that has exceeded a time limit.
+/// `option` is the name of the option, in the test's Nix file, that sets the limit.
 pub(crate) fn timeout_error(option: &str, limit: Duration) -> Error {
     Error::failure(format!("it ran into its {option} of {limit:?}")).with_kind(ErrorKind::TimedOut)
 }

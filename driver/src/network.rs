@@ -1,16 +1,19 @@
 //! The machines of one branch of a test, and the virtual switch that connects them.
 //!
-//! A test has one [`TestNetwork`] for each of its branches, which run the test's cases side by
-//! side. This module only holds a network's parts together. Its submodules each do one thing with
-//! them:
+//! A test's scenarios (*cases*) run in *branches*, several at a time. Each branch has its own
+//! Python process and its own [`TestNetwork`]. A *node* is a machine's place in the network, and
+//! lasts through all of that machine's boots. The *agent* is our program inside each machine, which
+//! carries out the host's requests.
 //!
-//! | Module | Job |
+//! This module only holds a network's parts together. Its submodules each do one thing with them:
+//!
+//! | Module | Purpose |
 //! |---|---|
 //! | [`watchdog`] | Waits, and ends all waits when a machine crashes or the time is up |
 //! | [`agent`] | Sends requests to a machine's agent |
 //! | [`power`], `boot` | Start and stop a machine |
 //! | [`snapshot`] | Saves and restores the whole network |
-//! | [`measurements`] | Fetches coverage counters and the events of watches from a machine |
+//! | [`measurements`] | Fetches coverage counters and the hits of the script's breakpoints from a machine |
 //! | [`reporting`], [`diagnosis`] | Say what has happened, and why a test may have failed |
 
 pub(crate) mod agent;
@@ -31,7 +34,7 @@ use store_machine::{Disks, LaunchOptions, Machine, Switch};
 use store_vmimage::MachineImage;
 
 use self::agent::NodeAgent;
-use self::watchdog::Watchdog;
+use self::watchdog::NetworkWatchdog;
 use crate::change_signal::ChangeSignal;
 use crate::clock::NetworkClock;
 use crate::context::TestContext;
@@ -45,8 +48,8 @@ use crate::timeline::Timeline;
 pub(crate) struct TestNetwork<'a> {
     pub context: &'a TestContext<'a>,
     pub log: &'a BranchLog,
-    pub watchdog: Watchdog<'a>,
-    /// In the order of the test's manifests.
+    pub watchdog: NetworkWatchdog<'a>,
+    /// The index of a node is its `MachineId`.
     pub nodes: Vec<Arc<NetworkNode>>,
     pub switch: Switch,
     pub port_forwards: PortForwards,
@@ -63,22 +66,26 @@ impl<'a> TestNetwork<'a> {
         let switch = Switch::default();
         let clock = Arc::new(NetworkClock::from_host());
         let changes = ChangeSignal::default();
+        switch.on_new_packet({
+            let changes = changes.clone();
+            move || changes.notify()
+        });
         let mut nodes = Vec::new();
-        for (station, manifest) in context.manifests.iter().enumerate() {
+        for (machine_id, manifest) in context.manifests.iter().enumerate() {
             for interface in &manifest.setup.interfaces {
                 for address in interface.ip_addresses() {
-                    switch.assign(address, station);
+                    switch.assign(address, machine_id);
                 }
             }
             let machine_log =
                 MachineLog::new(log, &manifest.name, &manifest.jobs, clock.clone(), &changes)?;
-            nodes.push(Arc::new(NetworkNode::new(station, manifest.clone(), machine_log)));
+            nodes.push(Arc::new(NetworkNode::new(machine_id, manifest.clone(), machine_log)));
         }
         let timeline = Arc::new(Timeline::new(log));
         Ok(Self {
             context,
             log,
-            watchdog: Watchdog::new(context, log, nodes.clone(), timeline.clone(), changes),
+            watchdog: NetworkWatchdog::new(context, log, nodes.clone(), timeline.clone(), changes),
             nodes,
             switch,
             port_forwards: PortForwards::default(),
@@ -123,8 +130,8 @@ impl<'a> TestNetwork<'a> {
         self.switch.finish_capture()
     }
 
-    /// Has the back end switch a machine on. With an `image`, the machine is restored and stays
-    /// frozen.
+    /// Has the back end switch a machine on. With an `image`, the machine is restored from that
+    /// image, and stays paused.
     fn launch(
         &self,
         node: &NetworkNode,
@@ -137,7 +144,7 @@ impl<'a> TestNetwork<'a> {
             from: image,
             disk: node.state().boot_disk,
             switch: &self.switch,
-            machine_id: node.station,
+            machine_id: node.machine_id,
             observer: node.log.clone(),
         };
         Ok(Arc::from(self.context.backends.for_machine(&node.manifest).launch(launch)?))

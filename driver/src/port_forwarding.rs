@@ -1,7 +1,8 @@
 //! Forwards TCP connections from the host's loopback interface into a machine.
 //!
-//! The bytes travel over the connection to the machine's agent, which opens the TCP connection from
-//! inside. So forwarding needs no network between the machine and the host.
+//! The bytes travel over the host's connection to the *agent*, which is our program inside the
+//! machine. The agent opens the TCP connection from inside. So forwarding needs no network between
+//! the machine and the host.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -10,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 
 use parking_lot::Mutex;
-use store_agent::{Command, MAX_CHUNK_SIZE};
+use store_agent::{AgentCommand, MAX_CHUNK_SIZE};
 use store_core::{Context, Result};
 use store_machine::{AgentReply, Machine, MachineId, PendingRequest};
 use store_vmimage::PortForward;
@@ -27,14 +28,14 @@ pub(crate) struct PortForwards(Mutex<Vec<ForwardedPort>>);
 struct ForwardedPort {
     listener: TcpListener,
     /// The index of the machine in its network.
-    station: MachineId,
+    machine_id: MachineId,
     /// The ports as they were requested. The listener may have another port.
     requested: PortForward,
 }
 
 impl PortForwards {
     /// Starts forwarding, and returns the host's port. If the requested port is taken or is
-    /// privileged, a free one is used.
+    /// privileged, a free port is used.
     pub(crate) fn add(
         &self,
         node: &Arc<NetworkNode>,
@@ -46,7 +47,10 @@ impl PortForwards {
         if let Err(cause) = &bound
             && matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied)
         {
-            log.show(&format!("{name}: cannot have port {} of the host: {cause}", forward.host));
+            log.show(&format!(
+                "{name}: cannot listen on port {} of the host: {cause}",
+                forward.host
+            ));
             bound = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
         }
         let listener = bound.context("listen on loopback")?;
@@ -54,7 +58,7 @@ impl PortForwards {
         log.show(&format!("{name}: {address} leads to its port {}", forward.guest));
         self.0.lock().push(ForwardedPort {
             listener: listener.try_clone().context("copy a socket")?,
-            station: node.station,
+            machine_id: node.machine_id,
             requested: forward.clone(),
         });
 
@@ -73,7 +77,7 @@ impl PortForwards {
 
     /// Returns each forwarding as it was requested, with the index of its machine.
     pub(crate) fn list(&self) -> Vec<(MachineId, PortForward)> {
-        self.0.lock().iter().map(|port| (port.station, port.requested.clone())).collect()
+        self.0.lock().iter().map(|port| (port.machine_id, port.requested.clone())).collect()
     }
 }
 
@@ -93,7 +97,7 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
     let Some(node) = node.upgrade() else { return };
     let Some(machine) = node.machine() else { return };
     let connect = connect_command(&node, forward.address.as_deref(), forward.guest);
-    // An open connection must not keep the node's disks alive after its network has ended.
+    // An open connection must not keep the machine's disks alive after its network has ended.
     drop(node);
     let machine = machine.as_ref();
     let Some(tunnel) = Tunnel::open(machine, connect) else { return };
@@ -106,7 +110,7 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
                 // Writing no bytes tells the agent that the client has closed its side.
                 let length = client.read(&mut buffer).unwrap_or(0);
                 let bytes = buffer[..length].into();
-                let write = machine.agent().call(Command::Write { to: tunnel_id, bytes });
+                let write = machine.agent().call(AgentCommand::Write { to: tunnel_id, bytes });
                 if !matches!(next_reply(machine, &write), Some(AgentReply::Done(Ok(_))))
                     || length == 0
                 {
@@ -125,26 +129,30 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
 
 /// Returns the request that makes the agent connect to `port`. Without an `address`, the agent
 /// tries `localhost`, and then the machine's own addresses.
-pub(crate) fn connect_command(node: &NetworkNode, address: Option<&str>, port: u16) -> Command {
+pub(crate) fn connect_command(
+    node: &NetworkNode,
+    address: Option<&str>,
+    port: u16,
+) -> AgentCommand {
     let mut hosts = vec![address.unwrap_or("localhost").to_owned()];
     if address.is_none() {
         for interface in &node.manifest.setup.interfaces {
             hosts.extend(interface.addresses.iter().map(|(address, _)| address.clone()));
         }
     }
-    Command::Connect { hosts, port }
+    AgentCommand::Connect { hosts, port }
 }
 
 /// A TCP connection that the agent has opened inside a machine. It is closed when this is dropped.
 pub(crate) struct Tunnel<'a> {
     machine: &'a dyn Machine,
-    /// The request [`Command::Connect`], which lasts as long as the connection.
+    /// The request [`AgentCommand::Connect`], which lasts as long as the connection.
     connection: PendingRequest<'a>,
 }
 
 impl<'a> Tunnel<'a> {
     /// Sends a [`connect_command`]. Returns `None` if nothing listens, or if the machine goes off.
-    pub(crate) fn open(machine: &'a dyn Machine, connect: Command) -> Option<Self> {
+    pub(crate) fn open(machine: &'a dyn Machine, connect: AgentCommand) -> Option<Self> {
         let connection = machine.agent().call(connect);
         match next_reply(machine, &connection)? {
             AgentReply::Output(..) => Some(Self { machine, connection }),
@@ -160,7 +168,7 @@ impl<'a> Tunnel<'a> {
     /// Returns the next bytes, or `None` at the end. The agent sends bytes only when it is asked
     /// to, so a slow client cannot hold up the agent's other replies.
     fn read(&self) -> Option<Vec<u8>> {
-        let read = self.machine.agent().call(Command::Read(self.id()));
+        let read = self.machine.agent().call(AgentCommand::Read(self.id()));
         match next_reply(self.machine, &read)? {
             AgentReply::Output(_, bytes) if !bytes.is_empty() => Some(bytes),
             _ => None,
@@ -168,8 +176,8 @@ impl<'a> Tunnel<'a> {
     }
 }
 
-/// Waits for the next reply to a request. Returns `None` once the machine is off, which has to be
-/// polled.
+/// Waits for the next reply to a request. Returns `None` once the machine is off. A reply ends the
+/// wait at once, but nothing announces that a machine has stopped, so that state is polled.
 fn next_reply(machine: &dyn Machine, request: &PendingRequest<'_>) -> Option<AgentReply> {
     loop {
         let reply = request.next(HEALTH_CHECK_INTERVAL);

@@ -3,7 +3,10 @@
 //! A *watch* observes a function or a source line in all of a machine's processes. Each time a
 //! process gets there is a *hit*, and a hit that is stored is an *event*. A watch may also *hold*
 //! the process, which stays stopped until the script resumes it. The record is kept on the host, so
-//! it outlasts a crash of the machine, and a step snapshot carries it to each fork.
+//! it outlasts a crash of the machine, and a snapshot of the network includes it.
+//!
+//! The hits come from the *agent*, which is our program inside the machine. It sends them in
+//! batches, called *updates*.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -25,11 +28,12 @@ const MAX_EVENT_BYTES: usize = 128 << 20;
 const MAX_HOLDS: usize = 4096;
 /// The most programs that are listed for one watch.
 const MAX_PROGRAMS: usize = 256;
-/// The offset of the guest's clock is estimated from this many of the latest bulletins.
+/// The offset between the machine's clock and the network's clock is estimated from this many of
+/// the latest updates.
 const CLOCK_SAMPLES: usize = 32;
 
-/// The watches of one machine, shared between the script's calls and the thread that hears the
-/// agent.
+/// The watches of one machine, shared between the script's calls and the thread that reads the
+/// agent's messages.
 pub(crate) struct MachineWatches {
     clock: Arc<NetworkClock>,
     /// Is notified when an event arrives or a watch ends.
@@ -46,8 +50,8 @@ pub(crate) struct WatchTable {
     pub holds: BTreeMap<WatchEventId, u32>,
     /// The time of the latest event. Every further event gets a later time.
     latest_time: u64,
-    /// For each recent bulletin, how many nanoseconds the network's clock was ahead of the guest's
-    /// clock when the bulletin arrived.
+    /// For each recent update, how many nanoseconds the network's clock was ahead of the guest's
+    /// clock when the update arrived.
     #[serde(skip)]
     clock_offsets: VecDeque<i128>,
 }
@@ -69,18 +73,20 @@ pub(crate) struct TrackedWatch {
     pub place: String,
     /// The expressions whose values each event has.
     pub captures: Vec<String>,
-    /// What a probe needs to know about the addresses at which the watch holds a process.
+    /// What gdb needs to know about the addresses at which the watch holds a process.
     pub stops: DebuggerStopInfo,
     pub has_condition: bool,
     /// Whether the watch ends at its first hit.
     pub once: bool,
     /// `None` while further events can come.
     pub end: Option<WatchEnd>,
-    /// Counts all hits, including lost ones unless a condition might have excluded those.
+    /// Counts all hits. Lost hits count only if the watch has no condition, because it is unknown
+    /// whether the condition held for them.
     pub hit_count: u64,
     /// Counts the hits that have no event, because they came too fast or were too many.
     pub lost_count: u64,
-    /// Their times are nanoseconds on the network's clock.
+    /// The stored hits. Their times are nanoseconds on the clock that all machines of the network
+    /// share.
     pub events: Vec<Hit>,
     /// The memory that `events` takes.
     pub event_bytes: usize,
@@ -112,16 +118,16 @@ impl MachineWatches {
         self.table.lock()
     }
 
-    /// Records a bulletin, which is a batch of hits that the agent has sent.
-    pub(crate) fn receive(&self, bulletin: WatchUpdate) {
-        let offset = self.clock.now().as_nanos().cast_signed() - i128::from(bulletin.now);
+    /// Records a update, which is a batch of hits that the agent has sent.
+    pub(crate) fn receive(&self, update: WatchUpdate) {
+        let offset = self.clock.now().as_nanos().cast_signed() - i128::from(update.now);
         let mut table = self.table();
         table.clock_offsets.truncate(CLOCK_SAMPLES - 1);
         table.clock_offsets.push_front(offset);
-        // The bulletin that was delayed least gives the best estimate.
+        // The update that was delayed least gives the best estimate.
         let offset = table.clock_offsets.iter().copied().min().unwrap_or(offset);
-        for (id, news) in bulletin.events {
-            table.record(id, news, offset);
+        for (id, event) in update.events {
+            table.record(id, event, offset);
         }
         drop(table);
         self.changes.notify();
@@ -172,13 +178,13 @@ impl WatchTable {
         self.holds.keys().take(3).map(describe).collect()
     }
 
-    /// Records one item of a bulletin. Items for unknown or ended watches are ignored.
-    fn record(&mut self, id: u32, news: WatchEvent, clock_offset: i128) {
+    /// Records one item of a update. Items for unknown or ended watches are ignored.
+    fn record(&mut self, id: u32, event: WatchEvent, clock_offset: i128) {
         let Some(watch) = self.watches.get_mut(id as usize).filter(|watch| watch.end.is_none())
         else {
             return;
         };
-        match news {
+        match event {
             WatchEvent::Program(path) => {
                 if watch.programs.len() < MAX_PROGRAMS && !path.is_empty() {
                     watch.programs.insert(path);

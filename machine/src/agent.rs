@@ -1,9 +1,11 @@
-//! The host's end of the connection to a machine's agent, which is the machine's init process and
-//! command server.
+//! The host's end of the connection to a machine's agent, which is our program inside the machine.
+//! The agent is the machine's first process, and carries out the host's requests.
 //!
-//! One thread writes the requests. Another reads the events, and passes each to the pending request
-//! that it answers or to the machine's [`Observer`]. No function here waits for the machine without
-//! a timeout, because the machine is not trusted.
+//! One thread writes the requests. Another thread reads the agent's messages, called *events*, and
+//! passes each event to the pending request that it answers or to the machine's [`Observer`]. No
+//! function here waits for the machine without a timeout, because the machine is not trusted.
+//!
+//! The comments below call the machine the *guest*, whether it is a virtual machine or a container.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -18,14 +20,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
-use store_agent::{Command, Event, MAX_CHUNK_SIZE, Request, Stream};
+use store_agent::{AgentCommand, AgentRequest, Event, MAX_CHUNK_SIZE, Stream};
 use store_core::{Context, Error, Result};
 
 use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
 use crate::{DrainableReader, Observer};
 
 /// How many replies may be queued for one request before the reading thread blocks, which in turn
-/// blocks the guest.
+/// blocks the agent.
 const REPLY_BACKLOG: usize = 16;
 
 /// Sends requests to one machine's agent.
@@ -33,16 +35,17 @@ pub struct AgentClient {
     socket: UnixStream,
     reader: DrainableReader,
     /// The queue of the writing thread.
-    requests: Sender<Request>,
-    shared: Arc<Shared>,
+    requests: Sender<AgentRequest>,
+    shared: Arc<AgentClientState>,
     next_id: AtomicU32,
 }
 
 /// The state that the client shares with its two threads.
 #[derive(Default)]
-struct Shared {
-    /// The channel for the replies to each pending request, by the request's ID.
-    calls: Mutex<HashMap<u32, SyncSender<AgentReply>>>,
+struct AgentClientState {
+    /// The channel for the replies to each pending request, by the request's ID. `None` in a
+    /// channel carries no reply, and only wakes the waiting thread.
+    calls: Mutex<HashMap<u32, SyncSender<Option<AgentReply>>>>,
     /// Set if the guest broke the protocol, or a request could not be sent.
     fault: OnceLock<String>,
     /// The bytes of a message that has arrived only in part.
@@ -57,7 +60,7 @@ struct Shared {
 
 /// The state of the connection in a snapshot, from which a restored machine continues.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct ConnectionState {
+pub(crate) struct SavedConnection {
     /// The bytes of requests that the guest has not read from the socket, for example because it is
     /// paused.
     pub undelivered: Vec<u8>,
@@ -65,8 +68,8 @@ pub(crate) struct ConnectionState {
     unread: Vec<u8>,
     has_greeted: bool,
     next_id: u32,
-    /// The IDs of the pending requests. They are cancelled after a restore, because nothing waits
-    /// for them there.
+    /// The IDs of the pending requests. A restore cancels these requests, because no thread of the
+    /// new client waits for them.
     open: Vec<u32>,
 }
 
@@ -74,7 +77,7 @@ pub(crate) struct ConnectionState {
 pub struct PendingRequest<'a> {
     agent: &'a AgentClient,
     id: u32,
-    replies: Receiver<AgentReply>,
+    replies: Receiver<Option<AgentReply>>,
 }
 
 /// A message from the agent about one request.
@@ -85,28 +88,29 @@ pub enum AgentReply {
 }
 
 impl AgentClient {
-    /// Starts the threads for a connection. `state` is the default for a machine that is booting.
+    /// Starts the threads for a connection. `state` comes from a snapshot, or is the default value
+    /// for a machine that is booting.
     pub(crate) fn connect(
         socket: UnixStream,
-        state: ConnectionState,
+        state: SavedConnection,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
         let clone_socket = || socket.try_clone().context("copy a socket");
         let reader = DrainableReader::new(clone_socket()?);
         let mut writer = clone_socket()?;
-        let (requests, queue) = mpsc::channel::<Request>();
+        let (requests, queue) = mpsc::channel::<AgentRequest>();
         let (greeting_sender, greeting_receiver) = mpsc::channel();
-        let ConnectionState { undelivered, unread, has_greeted, next_id, open } = state;
+        let SavedConnection { undelivered, unread, has_greeted, next_id, open } = state;
         // These bytes fitted into a socket's buffer when they were saved, so the write does not
         // block.
         writer.write_all(&undelivered).context("send the requests to an agent")?;
         if has_greeted {
             let _ = greeting_sender.send(());
         }
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(AgentClientState {
             unread: unread.into(),
             has_greeted: has_greeted.into(),
-            ..Shared::default()
+            ..AgentClientState::default()
         });
         thread::spawn({
             let shared = shared.clone();
@@ -130,7 +134,7 @@ impl AgentClient {
         });
         let agent = Self { socket, reader, requests, shared, next_id: next_id.into() };
         for id in open {
-            agent.send_without_reply(Command::Cancel(id));
+            agent.send_without_reply(AgentCommand::Cancel(id));
         }
         Ok(agent)
     }
@@ -138,10 +142,11 @@ impl AgentClient {
     /// Waits until no data is moving on the connection to a frozen machine, and returns the
     /// connection's state. `guest_end` is a duplicate of the other end of the socket.
     ///
-    /// A restored machine gets a new socket. So every byte must be inside the guest, in the result,
-    /// or already processed. Otherwise the restored machine would lose its position in the stream.
-    pub(crate) fn save_state(&self, guest_end: &UnixStream) -> Result<ConnectionState> {
-        // No request is written before the greeting.
+    /// A restored machine gets a new socket, so the bytes in the old socket would be lost, and
+    /// messages would be cut in two. Every byte must therefore have been read by the guest, have
+    /// been processed by the host, or be in the returned state.
+    pub(crate) fn save_state(&self, guest_end: &UnixStream) -> Result<SavedConnection> {
+        // The writing thread holds all requests back until the agent has sent `Event::Hello`.
         let is_written = || !self.has_greeted() || self.shared.unsent.load(Ordering::SeqCst) == 0;
         if !wait_until(SNAPSHOT_TIMEOUT, is_written) {
             return Err(Error::failure("an agent has not read the requests that were sent to it"));
@@ -149,7 +154,7 @@ impl AgentClient {
         if !self.reader.drain_within(SNAPSHOT_TIMEOUT) {
             return Err(Error::failure("the messages of an agent are still being read"));
         }
-        Ok(ConnectionState {
+        Ok(SavedConnection {
             undelivered: peek(guest_end).context("read the requests to an agent")?,
             unread: self.shared.unread.lock().clone(),
             has_greeted: self.has_greeted(),
@@ -173,7 +178,7 @@ impl AgentClient {
     }
 
     /// Sends a request, whose replies can be read from the result.
-    pub fn call(&self, command: Command) -> PendingRequest<'_> {
+    pub fn call(&self, command: AgentCommand) -> PendingRequest<'_> {
         let (sender, replies) = mpsc::sync_channel(REPLY_BACKLOG);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.shared.calls.lock().insert(id, sender);
@@ -182,19 +187,20 @@ impl AgentClient {
     }
 
     /// Sends a request and discards its replies.
-    pub fn send_without_reply(&self, command: Command) {
+    pub fn send_without_reply(&self, command: AgentCommand) {
         self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
     }
 
-    /// Returns why the connection is unusable, unless the reason is that the machine has stopped.
+    /// Returns how the protocol was broken, if it was. A connection that has only closed because
+    /// the machine has stopped has no fault.
     pub(crate) fn fault(&self) -> Option<&str> {
         self.shared.fault.get().map(String::as_str)
     }
 
-    fn send(&self, id: u32, command: Command) {
+    fn send(&self, id: u32, command: AgentCommand) {
         self.shared.unsent.fetch_add(1, Ordering::SeqCst);
         // The send fails if the machine has stopped, which `Machine::ended` reports.
-        let _ = self.requests.send(Request { id, command });
+        let _ = self.requests.send(AgentRequest { id, command });
     }
 }
 
@@ -215,7 +221,7 @@ impl Drop for AgentClient {
     }
 }
 
-impl Shared {
+impl AgentClientState {
     /// Reads and dispatches events until the connection ends.
     fn listen(
         &self,
@@ -267,12 +273,12 @@ impl Shared {
             Event::Journal(entry) => return observer.journal(&entry),
             Event::CoverageChunk(bytes) => return observer.coverage_chunk(&bytes),
             Event::Finding(text) => return observer.finding(&text),
-            Event::WatchUpdate(bulletin) => return observer.watch_update(bulletin),
+            Event::WatchUpdate(update) => return observer.watch_update(update),
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };
         if let Some(call) = call {
-            let _ = call.send(reply);
+            let _ = call.send(Some(reply));
         }
     }
 
@@ -290,13 +296,27 @@ impl PendingRequest<'_> {
         self.id
     }
 
-    /// Returns the next reply, or `None` if none arrives within the timeout.
+    /// Returns the next reply. Returns `None` if no reply arrives within the timeout, or if the
+    /// request's [waker](Self::waker) is called.
     pub fn next(&self, timeout: Duration) -> Option<AgentReply> {
         match self.replies.recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => {
                 Some(AgentReply::Done(Err("the request has ended".into())))
             }
-            reply => reply.ok(),
+            reply => reply.ok().flatten(),
+        }
+    }
+
+    /// Returns a function with which another thread can make [`Self::next`] return early. The
+    /// function does not block, and does nothing once the request has ended.
+    pub fn waker(&self) -> impl Fn() + Clone + Send + use<> {
+        let shared = self.agent.shared.clone();
+        let id = self.id;
+        move || {
+            if let Some(replies) = shared.calls.lock().get(&id) {
+                // If the channel is full, `next` returns at once anyway.
+                let _ = replies.try_send(None);
+            }
         }
     }
 }
@@ -304,7 +324,7 @@ impl PendingRequest<'_> {
 impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
         if self.agent.shared.calls.lock().remove(&self.id).is_some() {
-            self.agent.send_without_reply(Command::Cancel(self.id));
+            self.agent.send_without_reply(AgentCommand::Cancel(self.id));
         }
     }
 }
@@ -312,37 +332,46 @@ impl Drop for PendingRequest<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    struct NullObserver;
-    impl Observer for NullObserver {}
+    use crate::NullObserver;
 
     /// Returns a client whose agent has already greeted, and the guest's end of its socket.
-    fn connect(state: ConnectionState) -> (AgentClient, UnixStream) {
+    fn connect(state: SavedConnection) -> (AgentClient, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let state = ConnectionState { has_greeted: true, ..state };
+        let state = SavedConnection { has_greeted: true, ..state };
         (AgentClient::connect(ours, state, Arc::new(NullObserver)).unwrap(), theirs)
     }
 
     #[test]
     fn a_restored_guest_gets_the_requests_that_were_not_read() {
-        let (agent, mut guest) = connect(ConnectionState::default());
-        agent.send_without_reply(Command::Ping);
-        agent.send_without_reply(Command::PowerOff);
+        let (agent, mut guest) = connect(SavedConnection::default());
+        agent.send_without_reply(AgentCommand::Ping);
+        agent.send_without_reply(AgentCommand::PowerOff);
         let mut start = [0; 3];
         guest.read_exact(&mut start).unwrap();
         let (_copy, restored_guest) = connect(agent.save_state(&guest).unwrap());
         for rest in [guest, restored_guest] {
             let mut stream = start.chain(rest);
-            for command in [Command::Ping, Command::PowerOff] {
-                assert_eq!(store_agent::receive::<Request>(&mut stream).unwrap().command, command);
+            for command in [AgentCommand::Ping, AgentCommand::PowerOff] {
+                assert_eq!(
+                    store_agent::receive::<AgentRequest>(&mut stream).unwrap().command,
+                    command
+                );
             }
         }
     }
 
     #[test]
+    fn a_waker_ends_the_wait_for_a_reply() {
+        let (agent, _guest) = connect(SavedConnection::default());
+        let call = agent.call(AgentCommand::Ping);
+        thread::spawn(call.waker());
+        assert!(call.next(Duration::MAX).is_none());
+    }
+
+    #[test]
     fn saving_fails_while_a_request_is_half_written() {
-        let (agent, guest) = connect(ConnectionState::default());
-        agent.send_without_reply(Command::Write { to: 0, bytes: vec![0; 32 << 20] });
+        let (agent, guest) = connect(SavedConnection::default());
+        agent.send_without_reply(AgentCommand::Write { to: 0, bytes: vec![0; 32 << 20] });
         assert!(
             agent.save_state(&guest).err().unwrap().message.contains("has not read the requests")
         );
@@ -350,9 +379,9 @@ mod tests {
 
     #[test]
     fn saving_fails_while_a_reply_is_in_flight() {
-        let (agent, mut guest) = connect(ConnectionState::default());
-        let call = agent.call(Command::Ping);
-        let Request { id, .. } = store_agent::receive(&mut guest).unwrap();
+        let (agent, mut guest) = connect(SavedConnection::default());
+        let call = agent.call(AgentCommand::Ping);
+        let AgentRequest { id, .. } = store_agent::receive(&mut guest).unwrap();
         let output = Event::Output { id, stream: Stream::Stdout, bytes: vec![1] };
         for _ in 0..=REPLY_BACKLOG {
             store_agent::send(&mut guest, &output).unwrap();

@@ -1,7 +1,9 @@
-//! The back end that runs machines as containers. A container has the same root file system and the
-//! same agent as a guest, but runs in namespaces of the host's kernel.
+//! The back end that runs machines as containers. A container runs in namespaces of the host's
+//! kernel. It has the same root file system as a QEMU guest would have, and the same *agent*: our
+//! program that is a machine's first process and carries out the host's requests.
 //!
-//! Each container has a supervisor process, which sets up its mounts and starts each of its boots.
+//! Each container has a *supervisor*: a process on the host that sets up the container's mounts and
+//! starts each of its boots. The supervisor is the agent's executable in another mode.
 
 mod bridge;
 mod host;
@@ -23,7 +25,7 @@ use store_vmimage::{MachineImage, Manifest};
 use self::host::UserMapping;
 pub use self::host::{container_host, describe_containers};
 use self::running::Container;
-pub(crate) use self::supervisor::Supervisor;
+pub(crate) use self::supervisor::SupervisorClient;
 use crate::{Backend, Disks, LaunchOptions, Machine};
 
 /// The container back end, prepared for the machines of one test.
@@ -46,8 +48,8 @@ pub struct UnpackedRootfs {
 impl Containers {
     /// Prepares to run the machines in `manifests`, and fails if this host cannot run one of them.
     ///
-    /// `agent` is the agent's executable. `unpack` unpacks a root file system. Its second argument
-    /// is the user who must own the files, or `None` for the current user.
+    /// `agent` is the agent's executable. `unpack` unpacks a root file system. The second argument
+    /// of `unpack` is the ID of the user who must own the files, or `None` for the current user.
     pub fn new(
         store: Arc<Store>,
         agent: &[u8],
@@ -64,7 +66,8 @@ impl Containers {
                 unpacked.insert(root.clone(), unpack(root, users.owner())?);
             }
         }
-        // Each container takes about a dozen descriptors, and a test may have hundreds.
+        // Each container takes about a dozen file descriptors, and a test may have hundreds of
+        // containers.
         let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         Ok(Self { store, program: sealed_memfd(agent).context("load the agent")?, users, unpacked })
@@ -75,13 +78,12 @@ impl Backend for Containers {
     fn warm_up(&self, _manifest: &Manifest) {}
 
     fn prepare(&self, manifest: &Manifest, _from: Option<&MachineImage>) -> Result<Disks> {
-        let UnpackedRootfs { directory: rootfs, metadata: fixes } =
-            &self.unpacked[&manifest.rootfs];
-        let supervisor = Supervisor::start(&self.program, &self.users)?;
+        let UnpackedRootfs { directory: rootfs, metadata } = &self.unpacked[&manifest.rootfs];
+        let supervisor = SupervisorClient::start(&self.program, &self.users)?;
         let cgroup = if manifest.systemd { Some(host::cgroup()?.into()) } else { None };
         supervisor.request(&SupervisorRequest::Mount(ContainerSpec {
             root: rootfs.into(),
-            file_metadata: fixes.clone(),
+            file_metadata: metadata.clone(),
             objects: manifest
                 .objects
                 .iter()
@@ -99,7 +101,7 @@ impl Backend for Containers {
     }
 
     fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
-        let LaunchOptions { manifest, disks, switch, machine_id: station, observer, .. } = launch;
+        let LaunchOptions { manifest, disks, switch, machine_id, observer, .. } = launch;
         let supervisor = disks.supervisor.clone().ok_or_else(|| {
             Error::failure("the machine's disks belong to a guest, not to a container")
         })?;
@@ -110,7 +112,7 @@ impl Backend for Containers {
         {
             container
                 .bridges
-                .push(bridge::FrameBridge::join(socket, switch.plug(station, number, *vlan)?)?);
+                .push(bridge::FrameBridge::join(socket, switch.plug(machine_id, number, *vlan)?)?);
         }
         Ok(Box::new(container))
     }

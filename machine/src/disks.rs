@@ -1,4 +1,7 @@
 //! A machine's disks, and the saving of a machine's disks and RAM into a snapshot.
+//!
+//! A snapshot holds one *image* for each machine: the contents of that machine's disks and RAM. A
+//! machine is *frozen* while it is paused for a snapshot.
 
 use std::fs::File;
 
@@ -7,7 +10,7 @@ use store_core::{Context, Result, ScratchDirectory};
 use store_vmimage::{MachineImage, SnapshotWriter};
 
 use crate::Machine;
-use crate::container::Supervisor;
+use crate::container::SupervisorClient;
 
 /// The name under which a snapshot stores the result of [`Machine::capture`], beside the machine's
 /// image.
@@ -18,27 +21,28 @@ pub struct Disks {
     /// The temporary directory that holds the disk files, and which QEMU may write to.
     pub(crate) directory: ScratchDirectory,
     /// The disk files. They are opened before QEMU runs, because QEMU could replace them with
-    /// links.
+    /// symbolic links to the host's files.
     pub(crate) files: Vec<File>,
-    /// A container has no disk files. Its supervisor holds its disk, which cannot be saved.
-    pub(crate) supervisor: Option<Supervisor>,
+    /// A container has no disk files. Its disk is a tmpfs that this process on the host keeps
+    /// mounted, and that cannot be saved.
+    pub(crate) supervisor: Option<SupervisorClient>,
 }
 
 impl Disks {
-    /// Adds the image `name` to a snapshot. It holds the disks and, if the machine is running, its
-    /// RAM and the state of its devices. A running `machine` must be frozen. The image may share
-    /// data with `base`.
+    /// Adds the image `name` to a snapshot. The image holds the disks and, if the machine is
+    /// running, its RAM and the state of its devices. A running `machine` must be frozen. The image
+    /// may share data with `base`.
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,
-        draft: &SnapshotWriter<'_>,
+        writer: &SnapshotWriter<'_>,
         name: &str,
         base: Option<&MachineImage>,
     ) -> Result<()> {
         if let Some(machine) = machine {
-            draft.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
+            writer.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
         }
-        draft.add_image(name, &self.volumes(machine)?, base)
+        writer.add_image(name, &self.volumes(machine)?, base)
     }
 
     /// Returns how many bytes [`Self::save`] would have to read.

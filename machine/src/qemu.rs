@@ -1,8 +1,9 @@
 //! The back end that runs machines as QEMU guests.
 //!
 //! QEMU runs in a sandbox, and can reach only the descriptors and directories that it is given. A
-//! guest reads its root file system and the store over virtio-fs, from a file system server in this
-//! process.
+//! guest reads its root file system and the store over virtio-fs, from the *exporter*, which is a
+//! file system server in this process. The host controls a guest through the *agent*, our program
+//! that is the guest's first process.
 
 mod accelerator;
 mod arguments;
@@ -31,7 +32,7 @@ pub use self::accelerator::{AcceleratorChoice, describe_kvm};
 use self::arguments::{
     AGENT_FD, BOOT_DIR, FIRST_PORT_FD, MACHINE_DIR, MONITOR_FD, RAM_FD, VIRTIOFS_SOCKET,
 };
-use self::guest::{Guest, GuestStorage, QemuHandles};
+use self::guest::{GuestStorage, QemuGuest, QemuHandles};
 use self::migration::SavedMachine;
 use crate::{Backend, Disks, LaunchOptions, Machine, disks, sandbox_error};
 
@@ -55,7 +56,7 @@ pub enum Accelerator {
 
 impl Qemu {
     /// Creates the back end, and returns which accelerator it uses and why. If none is `requested`,
-    /// it uses KVM provided that a trial boot of `boot_image` works.
+    /// it uses KVM provided that a trial boot of `boot_image`, a kernel with its initramfs, works.
     pub fn new(
         store: Arc<Store>,
         exporter: Arc<Exporter>,
@@ -155,8 +156,7 @@ impl Backend for Qemu {
     }
 
     fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
-        let LaunchOptions { manifest, disks, from, disk, switch, machine_id: station, observer } =
-            launch;
+        let LaunchOptions { manifest, disks, from, disk, switch, machine_id, observer } = launch;
         let Manifest { hardware, boot_image, setup, .. } = manifest;
         let directory = &disks.directory;
         let boot_image =
@@ -180,7 +180,8 @@ impl Backend for Qemu {
         }
         if boots_from_disk {
             for (name, text) in arguments::credentials(boot_image) {
-                // An earlier QEMU could have left a link here, which the write would follow.
+                // The QEMU of an earlier boot is not trusted. It could have left a symbolic link
+                // here, which the write would follow.
                 files::remove(&directory.join(name))?;
                 fs::write(directory.join(name), text).path_context("write", directory.path())?;
                 sandbox.args(arguments::credential(name));
@@ -193,7 +194,7 @@ impl Backend for Qemu {
             // In a normal boot, the agent sets the MAC address.
             let mac = if boots_from_disk { interface.mac } else { None };
             sandbox.args(arguments::network_interface(descriptor, mac));
-            sandbox.descriptor(descriptor, switch.plug(station, number, *vlan)?);
+            sandbox.descriptor(descriptor, switch.plug(machine_id, number, *vlan)?);
         }
         let view = self.exporter.guest_view(&manifest.rootfs, manifest.objects.clone())?;
         let storage = GuestStorage {
@@ -201,7 +202,7 @@ impl Backend for Qemu {
             disks: disks.clone(),
         };
         let SavedMachine { connection, devices } = saved.unwrap_or_default();
-        let mut guest = Guest::start(sandbox, handles, connection, Some(storage), observer)?;
+        let mut guest = QemuGuest::start(sandbox, handles, connection, Some(storage), observer)?;
         guest.needs_agent = !boots_from_disk;
         if let Some(image) = from {
             // QEMU starts up while the RAM is filled, and does not touch the RAM until it is

@@ -11,6 +11,7 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::BufReader;
 use std::net::IpAddr;
@@ -22,7 +23,7 @@ use std::thread;
 use parking_lot::Mutex;
 use store_core::{Context, Result};
 
-use self::capture::Capture;
+use self::capture::PacketCapture;
 pub use self::faults::Fault;
 use self::faults::Faults;
 pub use self::packet::{Packet, PacketFilter};
@@ -56,13 +57,16 @@ struct SwitchState {
     delivered: HashMap<(MachineId, MachineId, Packet), u64>,
     /// The sequence number of the latest delivery.
     delivery_count: u64,
-    /// The packet headers that were seen on their way to a router with both end machines
-    /// recognisable. The faults between those machines are not applied again on the last hop.
+    /// The headers of routed packets whose sending and receiving machines were both known from
+    /// their IP addresses on the hop to the router. The faults between those two machines were
+    /// applied on that hop, and must not be applied again on the last hop.
     routed: HashSet<Packet>,
-    capture: Option<Capture>,
+    capture: Option<PacketCapture>,
     /// The machines that receive no frames until they send one. See
     /// [`Switch::isolate_during_boot`].
     isolated: HashSet<MachineId>,
+    /// Is called when `delivered` gets a new entry.
+    on_new_packet: Option<Box<dyn Fn() + Send>>,
 }
 
 /// The connection to one network interface of a machine.
@@ -120,13 +124,14 @@ impl Switch {
     }
 
     /// Delivers no frames to a booting machine, so that its state does not depend on other machines
-    /// and can be cached. The isolation ends when the machine sends a frame, other than those that
-    /// a kernel sends unprompted.
+    /// and its snapshot can be reused. The isolation ends when the machine sends a frame, other
+    /// than those that a kernel sends unprompted.
     pub fn isolate_during_boot(&self, machine_id: MachineId) {
         self.0.lock().isolated.insert(machine_id);
     }
 
-    /// Ends a machine's isolation. Returns whether the isolation has certainly lasted until now.
+    /// Ends a machine's isolation. Returns true only if the machine was still isolated, and none of
+    /// its frames is waiting to be forwarded.
     pub fn end_isolation(&self, machine_id: MachineId) -> bool {
         let is_drained = self.drain(Some(machine_id)).is_ok();
         self.0.lock().isolated.remove(&machine_id) && is_drained
@@ -166,10 +171,16 @@ impl Switch {
         found.min_by_key(|(_, sequence_number)| *sequence_number).map(|(packet, _)| packet)
     }
 
+    /// Sets a function that is called whenever [`Self::take_packet`] has a new packet to offer. The
+    /// function runs while the switch is locked, so it must not block or use the switch.
+    pub fn on_new_packet(&self, callback: impl Fn() + Send + 'static) {
+        self.0.lock().on_new_packet = Some(Box::new(callback));
+    }
+
     /// Starts to record every frame that is sent, in one file `vlanN.pcap` for each VLAN in
     /// `directory`.
     pub fn capture(&self, directory: &Path) {
-        self.0.lock().capture.get_or_insert_with(|| Capture::new(directory));
+        self.0.lock().capture.get_or_insert_with(|| PacketCapture::new(directory));
     }
 
     /// Flushes the capture files. Returns whether a capture is running.
@@ -182,7 +193,7 @@ impl Switch {
 
     /// Ends the capture. Fails if any part of it could not be written.
     pub fn finish_capture(&self) -> Result<()> {
-        self.0.lock().capture.take().map_or(Ok(()), Capture::finish)
+        self.0.lock().capture.take().map_or(Ok(()), PacketCapture::finish)
     }
 }
 
@@ -223,7 +234,8 @@ impl SwitchState {
         let packet = Packet::parse(frame.bytes());
         let owner = |address| self.ip_owners.get(&address).copied().flatten();
         // `sender` and `receiver` are the machines of this hop. `origin` and `target` own the
-        // packet's IP addresses, and differ from those if the packet is being routed.
+        // packet's IP addresses, and differ from `sender` and `receiver` if the packet is being
+        // routed.
         let origin = packet.and_then(|packet| owner(packet.source)).unwrap_or(sender);
         let target = packet.and_then(|packet| owner(packet.destination));
         let known =
@@ -237,7 +249,8 @@ impl SwitchState {
                 continue;
             }
             // The faults between a routed packet's origin and target apply once, on the first hop
-            // that shows both. If NAT rewrites the packet's destination, that is the last hop.
+            // on which the packet has the addresses of both. If NAT rewrites the packet's
+            // destination, only the last hop has both addresses.
             let ends = match (packet, target) {
                 (Some(packet), Some(target)) if origin == sender && target != receiver => {
                     self.routed.insert(packet);
@@ -262,7 +275,12 @@ impl SwitchState {
                 && target.is_none_or(|target| target == receiver)
             {
                 self.delivery_count += 1;
-                self.delivered.entry((origin, receiver, packet)).or_insert(self.delivery_count);
+                if let Entry::Vacant(entry) = self.delivered.entry((origin, receiver, packet)) {
+                    entry.insert(self.delivery_count);
+                    if let Some(on_new_packet) = &self.on_new_packet {
+                        on_new_packet();
+                    }
+                }
             }
         }
     }

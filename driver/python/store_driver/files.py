@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 AnyPath = str | os.PathLike[str]
 CHUNK_SIZE = 1 << 20
+# The error for a failed copy quotes at most this many lines of the standard error.
+MAX_QUOTED_LINES = 20
 
 
 class Files(Commands):
@@ -112,7 +114,8 @@ class Files(Commands):
             try:
                 yield
             except RequestedAssertionFailed as error:
-                why = str(error).rpartition("its standard error ends:")[2]
+                lines = error.stderr.rstrip().splitlines()[-MAX_QUOTED_LINES:]
+                why = "".join(f"\n  | {line.rstrip()}" for line in lines) or f" {error}"
                 raise MachineError(f"{self.name}: cannot copy {subject}:{why}") from None
 
 
@@ -152,8 +155,8 @@ def unpack(archive: "TarFile", target: Path) -> None:
 def make_writable(member: "TarInfo") -> "TarInfo":
     """Makes a file writable, because files in the store are read-only.
 
-    The modification time is cleared too. It would otherwise change the bytes that a fork's replay
-    sends.
+    The modification time is cleared too. When a test continues from a snapshot, the script's
+    earlier code runs again and must send the same bytes, but the time could differ.
     """
     member.mode |= 0o200
     member.mtime = 0

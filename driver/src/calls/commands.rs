@@ -7,12 +7,12 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use store_agent::{Command, Input, Stream};
+use store_agent::{AgentCommand, CommandInput, Stream};
 use store_core::{Error, Result};
 
-use super::CallResult;
 use super::machine_call::MachineCall;
 use super::not_run::{self, NotRunReason};
+use super::{CallError, CallResult};
 use crate::logs::{OutputEcho, append_to_tail, quote_tail};
 use crate::network::agent::{RequestEnd, RequestEvent};
 use crate::protocol::call::CommandParameters;
@@ -26,7 +26,7 @@ const MAX_LOGGED_BYTES: usize = 4 << 20;
 const MAX_COMMAND_BYTES: usize = (128 << 10) - 1;
 /// Output that has been collected is sent to the script in messages of this size.
 const OUTPUT_MESSAGE_BYTES: usize = 1 << 20;
-/// The bounds of the pause between two tries of a command. The pause leaves the guest time to do
+/// The bounds of the pause between two tries of a command. The pause leaves the machine time to do
 /// what the script is waiting for.
 const MIN_RETRY_PAUSE: Duration = Duration::from_millis(20);
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -95,7 +95,9 @@ pub(super) fn import_junit(call: &MachineCall<'_>, path: &str) -> CallResult {
     let command = format!("cat -- {}", shell_quote(path));
     let run = CommandRunner::new(call).hidden().run_expecting(&command, ExpectedStatus::Success)?;
     let tests = SubtestResult::import(&format!("{}: {path}", call.node.name()), &run.stdout)
-        .map_err(|reason| call.machine_error(&format!("{path} is not JUnit's XML: {reason}")))?;
+        .map_err(|reason| {
+            call.machine_error(&format!("{path} is not a JUnit XML file: {reason}"))
+        })?;
     if tests.is_empty() {
         return Err(call.assertion_error(&format!("{path} has no tests")));
     }
@@ -109,8 +111,9 @@ pub(super) fn shell_quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// Gives the script the standard output that it does not have yet. The result is that output, or an
-/// empty string if the script has asked for binary messages.
+/// Gives the script the part of the standard output that has not been sent yet. If the script has
+/// asked for binary messages, the output is sent in those, and the result is an empty string.
+/// Otherwise the result is the output.
 fn deliver_output(call: &MachineCall<'_>, parameters: &CommandParameters, run: &ShellRun) -> Value {
     if !parameters.stream {
         return String::from_utf8_lossy(&run.stdout).into();
@@ -145,7 +148,8 @@ enum StdoutMode {
 }
 
 impl<'a> CommandRunner<'a> {
-    /// Creates a runner that collects the output, and shows it unless the call is quiet.
+    /// Creates a runner that collects the output, and shows it unless the script has marked the
+    /// call as quiet.
     pub(super) fn new(call: &'a MachineCall<'a>) -> Self {
         Self {
             call,
@@ -185,8 +189,11 @@ impl<'a> CommandRunner<'a> {
             }
             Some(status) => {
                 let output = run.quote_output();
-                Err(call
-                    .assertion_error(&format!("`{command}` failed with status {status}{output}")))
+                let name = call.node.name();
+                Err(CallError::CommandFailed {
+                    message: format!("{name}: `{command}` failed with status {status}{output}"),
+                    stderr: String::from_utf8_lossy(&run.stderr_tail).into_owned(),
+                })
             }
             None if run.machine_went_off => Err(call.went_off_error()),
             None => {
@@ -221,14 +228,16 @@ impl<'a> CommandRunner<'a> {
             }
             // Only the first try is shown. The log has them all.
             self.shows_output = false;
-            // A slow command is a load on the guest, so it gets a longer pause.
+            // A slow command is a load on the machine, so it gets a longer pause.
             let pause = (started_at.elapsed() / 2).clamp(MIN_RETRY_PAUSE, MAX_RETRY_PAUSE);
             call.network.watchdog.sleep(call.deadline.at_most(pause))?;
         }
     }
 
-    /// Runs a command once. Its status is no error, with one exception: if the command is expected
-    /// to fail, it must not fail merely because a part of it could not be run.
+    /// Runs a command once. An unexpected exit status is returned, and is not an error.
+    ///
+    /// It is an error if the command is expected to fail, but has failed only because a part of it
+    /// could not be run, such as a missing program.
     pub(super) fn run(
         self,
         command: &str,
@@ -238,15 +247,15 @@ impl<'a> CommandRunner<'a> {
         let expects_failure = expected == Some(ExpectedStatus::Failure);
         let line = if expects_failure { not_run::with_detection(command) } else { command.into() };
         if line.len() > MAX_COMMAND_BYTES || line.contains('\0') {
-            return Err(
-                call.machine_error("a command has to be shorter than 128 KiB, and have no NUL")
-            );
+            return Err(call
+                .machine_error("a command must be shorter than 128 KiB, and contain no NUL byte"));
         }
         let log = &call.node.log;
         log.log_command(format!("$ {command}\n").as_bytes());
         let mut receiver = OutputReceiver::new(self, command);
-        let input = if self.takes_input { Input::Pipe } else { Input::Nothing };
-        let end = call.request(Command::Execute { line, input }, |event| receiver.handle(event))?;
+        let input = if self.takes_input { CommandInput::Pipe } else { CommandInput::Nothing };
+        let end =
+            call.request(AgentCommand::Execute { line, input }, |event| receiver.handle(event))?;
 
         let mut run = receiver.run;
         let ending = match end {

@@ -1,8 +1,8 @@
-//! The calls of the script's object `net`, which add faults to the virtual switch and wait for
-//! packets.
+//! The calls of the script's object `net`, which wait for packets, and inject faults (lost or
+//! delayed frames) in the virtual switch between the machines.
 //!
 //! A fault applies to the frames between machines of different *groups*. Each group is a list of
-//! names.
+//! machines' names.
 
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ pub(super) fn delay(
     add_fault(context, groups, fault, FaultDirection::Both, &format!(": {ms} ± {jitter_ms} ms"))
 }
 
-/// Drops a share of the frames between the groups, from 0 to 1.
+/// Drops the fraction `share`, from 0 to 1, of the frames between the groups.
 pub(super) fn loss(context: &CallContext<'_>, groups: &[Vec<String>], share: f64) -> CallResult {
     check_range(context, "share", share, 1.0)?;
     add_fault(context, groups, Fault::Loss(share), FaultDirection::Both, &format!(": {share}"))
@@ -60,21 +60,22 @@ pub(super) fn loss(context: &CallContext<'_>, groups: &[Vec<String>], share: f64
 /// Waits until the switch has delivered a packet that matches `query`, and describes that packet.
 pub(super) fn wait_for_packet(context: &CallContext<'_>, query: &PacketQuery) -> CallResult {
     let network = context.network;
-    let station_of = |name: &Option<String>| -> CallResult<Option<MachineId>> {
+    let machine_id_of = |name: &Option<String>| -> CallResult<Option<MachineId>> {
         let Some(name) = name else { return Ok(None) };
-        Ok(Some(context.node(name)?.station))
+        Ok(Some(context.node(name)?.machine_id))
     };
     let filter = PacketFilter {
-        from: station_of(&query.source)?,
-        to: station_of(&query.to)?,
+        from: machine_id_of(&query.source)?,
+        to: machine_id_of(&query.to)?,
         port: query.port,
         protocols: query.protocol.as_deref().map(protocol_numbers).transpose()?,
     };
     let subject = describe_query(query);
     let deadline = context.deadline(query.timeout);
     context.record("", &subject, || {
-        // The switch keeps the delivered packets but does not announce them, so it is polled.
-        let found = network.watchdog.poll(deadline, || Ok(network.switch.take_packet(&filter)))?;
+        let found = network
+            .watchdog
+            .wait_for_change(deadline, || Ok(network.switch.take_packet(&filter)))?;
         let Some((from, to, packet)) = found else {
             let timeout = query.timeout.unwrap_or_default();
             return Err(CallError::Assertion(format!(
@@ -106,9 +107,9 @@ fn add_fault(
     let mut members: Vec<(MachineId, usize)> = Vec::new();
     for (group, names) in groups.iter().enumerate() {
         for name in names {
-            let station = context.node(name)?.station;
-            match members.iter().find(|(member, _)| *member == station) {
-                None => members.push((station, group)),
+            let machine_id = context.node(name)?.machine_id;
+            match members.iter().find(|(member, _)| *member == machine_id) {
+                None => members.push((machine_id, group)),
                 Some(&(_, earlier_group)) if earlier_group == group => {}
                 Some(_) => {
                     let method = context.method;

@@ -1,9 +1,14 @@
-//! The script's calls `probe`, `backtrace` and `force_return`, which examine or change a process
-//! that a watch holds in a machine.
+//! The script's calls `probe`, `backtrace` and `force_return`, which examine or change a stopped
+//! process in a machine.
 //!
-//! Each call runs gdb once. gdb runs on the host, where it is fast, in a sandbox with the script's
-//! root file system. It executes `probes/probe.py`, and reaches the held thread through a
-//! [`gdb_stub`].
+//! A *watch* is a breakpoint that the script sets on a function or a source line. A watch can
+//! *hold* a thread that gets there, which keeps the thread stopped until the script resumes it. A
+//! *probe* is one gdb session on a held thread. The *agent*, our program inside the machine, reads
+//! and writes the thread's registers and memory.
+//!
+//! Each call runs gdb once. gdb runs on the host, where it is fast, in a sandbox with the same root
+//! file system as the script's Python. gdb executes `probes/probe.py`, and reaches the held thread
+//! through a [`gdb_stub`].
 
 mod gdb_stub;
 
@@ -15,7 +20,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_agent::monitoring::{HoldRequest, Mapping, MonitorRequest};
 use store_builder::{log_tail, sandbox_error};
 use store_core::{Context, Result};
@@ -58,9 +63,11 @@ pub(super) fn run(call: &MachineCall<'_>, parameters: &ProbeParameters) -> CallR
     let thread = HeldThread { call, hold };
     let (_, memory_map) = thread.request(HoldRequest::Begin)?;
     let answer = run_gdb(thread, &String::from_utf8_lossy(&memory_map), request);
-    // This has a deadline of its own, because the call's deadline may have passed.
-    let end =
-        Command::Monitor(MonitorRequest::Hold(hold, HoldRequest::End { undo: answer.is_err() }));
+    // Ending the probe has a deadline of its own, because the call's deadline may have passed.
+    let end = AgentCommand::Monitor(MonitorRequest::Hold(
+        hold,
+        HoldRequest::End { undo: answer.is_err() },
+    ));
     call.network.agent(call.node).send(end, Deadline::after(END_TIMEOUT))?;
     answer
 }
@@ -78,7 +85,7 @@ impl HeldThread<'_> {
     fn request(self, operation: HoldRequest) -> CallResult<(i32, Vec<u8>)> {
         binaries::request_output(
             self.call,
-            Command::Monitor(MonitorRequest::Hold(self.hold, operation)),
+            AgentCommand::Monitor(MonitorRequest::Hold(self.hold, operation)),
         )
     }
 }
@@ -191,7 +198,8 @@ fn accept_gdb(
     gdb: &SandboxProcess,
 ) -> CallResult<Option<UnixStream>> {
     let mut socket = None;
-    // No one blocking call waits for both a connection and an exit, so the two are polled.
+    // gdb is another process, and `SandboxProcess` has no way to wait for its exit and for a
+    // connection at once. So both are polled.
     let is_settled = call.network.watchdog.poll(call.deadline, || match listener.accept() {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             Ok(gdb.wait_timeout(Duration::ZERO).map(drop))

@@ -1,14 +1,15 @@
 //! The script's calls that wait for ports, files and services on a machine, and that control
 //! services.
 //!
-//! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is
-//! one of its services. Otherwise the agent is the machine's init, and runs the jobs itself.
+//! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is a
+//! systemd service. Otherwise the *agent*, our program inside the machine, is the machine's init
+//! and runs the jobs itself.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_agent::{Command, Condition, Input, JobAction, Stream};
+use store_agent::{AgentCommand, CommandInput, Condition, JobAction, Stream};
 
 use super::CallResult;
 use super::commands::{self, CommandRunner, ExpectedStatus, shell_quote};
@@ -38,9 +39,9 @@ pub(super) fn wait_for_port(
     let host = address.unwrap_or("localhost".into());
     let port = match port {
         PortParameter::Number(number) => number,
-        PortParameter::Text(text) => {
-            text.parse().map_err(|_| call.machine_error(&format!("'{text}' is no port")))?
-        }
+        PortParameter::Text(text) => text
+            .parse()
+            .map_err(|_| call.machine_error(&format!("'{text}' is not a port number")))?,
     };
     let open = state == PortState::Open;
     let problem = format!("port {port} of {host} did not {}", if open { "open" } else { "close" });
@@ -112,7 +113,7 @@ pub(super) fn control_job(
     action: JobAction,
 ) -> CallResult {
     if let Some(job) = find_agent_job(call, name)? {
-        call.perform(Command::Job(job.to_owned(), action))?;
+        call.perform(AgentCommand::Job(job.to_owned(), action))?;
         if action == JobAction::Stop {
             call.node.log.clear_job_failure(job);
         }
@@ -149,8 +150,8 @@ fn wait_for_service(
     let condition = match find_agent_job(call, &name)? {
         Some(job) => Condition::Job { name: job.to_owned(), may_have_ended },
         None => {
-            // Until the script runs a command, the agent can trust the journal and need not ask
-            // systemd.
+            // The journal may lag behind a change that a command of the script has just made. Until
+            // the script runs a command, the agent can trust the journal, and need not ask systemd.
             let is_untouched = !call.network.has_run_commands.load(Ordering::Relaxed);
             Condition::Unit { name, user, is_untouched, may_have_ended }
         }
@@ -174,17 +175,20 @@ fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&
         return Ok(Some(job));
     }
     let jobs = &call.node.manifest.jobs;
-    let others =
-        if jobs.is_empty() { "nor any".into() } else { format!("only {}", jobs.join(", ")) };
+    let others = if jobs.is_empty() {
+        "and the machine has no jobs".into()
+    } else {
+        format!("only {}", jobs.join(", "))
+    };
     Err(call.machine_error(&format!("there is no job '{name}', {others}")))
 }
 
-/// Has the agent wait for a condition, also across reboots. `problem` starts the message at a
-/// timeout.
+/// Has the agent wait for a condition. If the machine reboots, the wait starts again. `problem` is
+/// the start of the error message for a timeout.
 fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> CallResult {
     let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
     loop {
-        match call.request(Command::Wait(condition.clone()), |_| Ok(()))? {
+        match call.request(AgentCommand::Wait(condition.clone()), |_| Ok(()))? {
             RequestEnd::Done(_) => return Ok(Value::Null),
             RequestEnd::TimedOut => {
                 return Err(call.timeout_error(problem, &describe_unit_state(call, condition)?));
@@ -205,7 +209,7 @@ fn describe_unit_state(call: &MachineCall<'_>, condition: &Condition) -> CallRes
         return Ok(String::new());
     }
     let line = format!("systemctl show -p LoadState,ActiveState,SubState -- {}", shell_quote(name));
-    let command = Command::Execute { line, input: Input::Nothing };
+    let command = AgentCommand::Execute { line, input: CommandInput::Nothing };
     let deadline = call.context.deadline(Some(UNIT_STATE_TIMEOUT));
     let mut output = Vec::new();
     call.network.agent(call.node).request(command, deadline, |event| {

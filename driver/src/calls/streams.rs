@@ -1,10 +1,12 @@
 //! The script's calls that exchange bytes with a machine while they stay open: terminals and TCP
 //! connections. The script writes to such a call with the separate call `input`.
+//!
+//! The bytes pass through the *agent*, which is our program inside the machine.
 
 use std::time::Duration;
 
 use serde_json::Value;
-use store_agent::{Command, Input, TerminalSize};
+use store_agent::{AgentCommand, CommandInput, TerminalSize};
 use store_vmimage::PortForward;
 
 use super::machine_call::MachineCall;
@@ -20,8 +22,8 @@ pub(crate) enum CallInput {
     Resize(TerminalSize),
 }
 
-/// Answers `input` and `resize`. The result says whether `receiver` has taken the input. It is
-/// `false` if that call has ended, in which case `receiver` may be `None`.
+/// Answers `input` and `resize`. The result says whether `receiver` has taken the input. The result
+/// is `false` if the receiving call has ended. `receiver` is `None` if that call is no longer open.
 pub(crate) fn send_input(
     context: &CallContext<'_>,
     receiver: Option<&OpenCall>,
@@ -30,13 +32,14 @@ pub(crate) fn send_input(
 ) -> CallResult {
     let Some(receiver) = receiver else { return Ok(false.into()) };
     let deadline = context.deadline(timeout);
-    // The receiving call may not have sent its request yet, such as while its machine boots.
+    // The receiving call may not have sent its request to the agent yet, for example while its
+    // machine boots.
     let target =
         context.network.watchdog.wait_for_change(deadline, || Ok(receiver.input_target.get()))?;
     let Some(Some(target)) = target else { return Ok(false.into()) };
     let command = match input {
-        CallInput::Bytes(bytes) => Command::Write { to: target.request_id, bytes },
-        CallInput::Resize(window) => Command::Resize(target.request_id, window),
+        CallInput::Bytes(bytes) => AgentCommand::Write { to: target.request_id, bytes },
+        CallInput::Resize(window) => AgentCommand::Resize(target.request_id, window),
     };
     let end = context.network.agent(&target.node).send(command, deadline)?;
     Ok(matches!(end, RequestEnd::Done(_)).into())
@@ -49,8 +52,8 @@ pub(super) fn terminal(
     rows: u16,
     columns: u16,
 ) -> CallResult {
-    let input = Input::Terminal(TerminalSize { rows, columns });
-    let status = call.request_status(Command::Execute { line: command, input }, |event| {
+    let input = CommandInput::Terminal(TerminalSize { rows, columns });
+    let status = call.request_status(AgentCommand::Execute { line: command, input }, |event| {
         match event {
             RequestEvent::Sent(request_id) => call.direct_input_to(request_id),
             RequestEvent::Output(_, bytes) => call.context.send_output(bytes),
@@ -81,7 +84,7 @@ pub(super) fn connect(call: &MachineCall<'_>, port: u16, address: Option<&str>) 
     call.direct_input_to(tunnel.id());
     loop {
         let mut has_read = false;
-        call.request(Command::Read(tunnel.id()), |event| {
+        call.request(AgentCommand::Read(tunnel.id()), |event| {
             if let RequestEvent::Output(_, bytes) = event
                 && !bytes.is_empty()
             {

@@ -1,9 +1,11 @@
 //! Receives all that one machine sends without being asked: its console, its journal, the output of
-//! its jobs, the reports of sanitizers, coverage counters and the events of watches.
+//! its jobs, the reports of sanitizers, coverage counters and the hits of *watches*, which are
+//! breakpoints that the test script has set.
 //!
 //! The texts are written to files in `machines/NAME/`. Their ends are also kept in memory, for the
 //! script's calls and for error messages. A *job* is a program from the machine's option `jobs`,
-//! which either systemd or the agent runs.
+//! which is run either by systemd or by the *agent*, our program inside the machine. The
+//! *transcript* is the console's output and the journal, merged into one text.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -33,16 +35,16 @@ const MAX_FAILURES_NAMED: usize = 3;
 /// An error message quotes at most this many lines of a sanitizer's report.
 const MAX_SANITIZER_LINES: usize = 100;
 const PANIC_PREFIX: &str = "Kernel panic - not syncing: ";
-/// The kernel's message if the whole machine is out of memory. That of a control group differs in
-/// case.
+/// The kernel's message if the whole machine is out of memory. The message for a control group has
+/// "out of memory" in lower case, and so does not match.
 const OOM_KILL_PREFIX: &str = "Out of memory: Killed process ";
 
 /// The logs of one machine, through all its boots.
 pub(crate) struct MachineLog {
     branch_log: BranchLog,
     name: String,
-    /// Keyed by the names of the declared jobs. Whatever the machine reports about others is
-    /// ignored.
+    /// Keyed by the names of the declared jobs. Whatever the machine reports about a job of another
+    /// name is ignored.
     jobs: HashMap<String, Mutex<JobLog>>,
     console: Mutex<LogFile>,
     commands: Mutex<LogFile>,
@@ -53,7 +55,7 @@ pub(crate) struct MachineLog {
     boot_recording: Mutex<BootRecording>,
     /// The first report of a sanitizer that has not failed the test yet.
     sanitizer_finding: Mutex<Option<String>>,
-    /// Is notified of each new line of the transcript.
+    /// Is notified of each new line of the transcript, and of each QMP event.
     changes: ChangeSignal,
     pub counters: Mutex<CounterBuffer>,
     pub watches: MachineWatches,
@@ -67,14 +69,24 @@ struct JobLog {
     last_failure: Option<String>,
 }
 
-/// The part of a [`MachineLog`] that is not in its files. A step snapshot holds it.
+/// A job or a systemd unit that last ended with an error.
+#[derive(Debug, PartialEq)]
+pub(crate) struct FailedService {
+    pub machine: String,
+    /// The unit whose journal entries `paragraph` quotes. It is `None` for a job.
+    pub quoted_unit: Option<String>,
+    /// The text to append to an error message. It starts with a newline.
+    pub paragraph: String,
+}
+
+/// The part of a [`MachineLog`] that is not in its files. A snapshot of the whole network holds it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedMachineLog {
     console_tail: Vec<u8>,
     jobs: BTreeMap<String, SavedJobLog>,
     recent_journal: RecentJournal,
     transcript: Transcript,
-    expects_harvest: bool,
+    expects_dump: bool,
     watches: WatchTable,
 }
 
@@ -87,7 +99,7 @@ struct SavedJobLog {
 
 impl MachineLog {
     /// Creates the log files of the machine `name`. `changes` is notified of each new line on its
-    /// console or in its journal, and of each change to its watches.
+    /// console or in its journal, of each QMP event, and of each change to its watches.
     pub(crate) fn new(
         branch_log: &BranchLog,
         name: &str,
@@ -141,7 +153,8 @@ impl MachineLog {
         self.boot_recording.lock().messages()
     }
 
-    /// Logs the output that a boot snapshot has recorded, as if the machine had just printed it.
+    /// Logs the output that was recorded with a snapshot of a booting machine, as if the machine
+    /// had just printed it.
     pub(crate) fn replay_boot(&self, messages: &[BootMessage]) {
         for message in messages {
             match message {
@@ -197,15 +210,17 @@ impl MachineLog {
     pub(crate) fn quote_console(&self) -> String {
         let console = self.console_tail();
         let lines = console.lines().take_while(|line| !line.contains(PANIC_PREFIX));
-        // Every guest prints this harmless message, because its PCI bus is found a little later.
+        // Every virtual machine prints this harmless message, because its PCI bus is found a little
+        // later.
         let lines = lines.filter(|line| !line.contains("PCI: Fatal: No config space access"));
         quote_tail("its console", lines.collect::<Vec<_>>().join("\n").as_bytes())
     }
 
     /// Returns a paragraph with the end of the journal, or an empty text if there is no journal. If
-    /// `subject` names any units, only their entries are quoted.
-    pub(crate) fn quote_journal(&self, subject: &str) -> String {
-        let lines = self.recent_journal.lock().quote_related(subject);
+    /// `subject` names any units, only their entries are quoted. The text is also empty if it
+    /// would end with an entry of one of `quoted_units`, which the caller quotes elsewhere.
+    pub(crate) fn quote_journal(&self, subject: &str, quoted_units: &[&str]) -> String {
+        let lines = self.recent_journal.lock().quote_related(subject, quoted_units);
         if lines.is_empty() {
             lines
         } else {
@@ -213,23 +228,31 @@ impl MachineLog {
         }
     }
 
-    /// Returns a paragraph for each of the first few jobs and units that last ended with an error.
-    pub(crate) fn describe_failed_services(&self) -> Vec<String> {
-        let mut paragraphs = Vec::new();
+    /// Describes the first few jobs and units that last ended with an error.
+    pub(crate) fn describe_failed_services(&self) -> Vec<FailedService> {
+        let machine = &self.name;
+        let mut services: Vec<FailedService> = Vec::new();
         for (name, job) in &self.jobs {
             if let Some(failure) = &job.lock().last_failure {
-                paragraphs.push(format!("\non {}, the job {name} {failure}", self.name));
+                services.push(FailedService {
+                    machine: machine.clone(),
+                    quoted_unit: None,
+                    paragraph: format!("\non {machine}, the job {name} {failure}"),
+                });
             }
         }
-        paragraphs.sort();
+        services.sort_by(|left, right| left.paragraph.cmp(&right.paragraph));
         let journal = self.recent_journal.lock();
         for (unit, status) in &journal.failed_units {
             let lines = journal.quote(|other| other == unit);
-            paragraphs
-                .push(format!("\non {}, {unit} ended with status {status}:{lines}", self.name));
+            services.push(FailedService {
+                machine: machine.clone(),
+                quoted_unit: Some(unit.clone()),
+                paragraph: format!("\non {machine}, {unit} ended with status {status}:{lines}"),
+            });
         }
-        paragraphs.truncate(MAX_FAILURES_NAMED);
-        paragraphs
+        services.truncate(MAX_FAILURES_NAMED);
+        services
     }
 
     /// Returns the last few processes that the OOM killer has ended in this boot, such as "120
@@ -249,7 +272,7 @@ impl MachineLog {
         victims
     }
 
-    /// Returns the state that a step snapshot needs besides the log files.
+    /// Returns the state that a snapshot of the whole network needs besides the log files.
     pub(crate) fn save(&self) -> SavedMachineLog {
         let jobs = self.jobs.iter().map(|(name, job)| {
             let job = job.lock();
@@ -265,15 +288,16 @@ impl MachineLog {
         let console_tail = self.console.lock().tail.clone();
         let transcript = self.transcript.lock().clone();
         let recent_journal = self.recent_journal.lock().clone();
-        let expects_harvest = self.counters.lock().expects_harvest;
+        let expects_dump = self.counters.lock().expects_dump;
         let watches = self.watches.table().clone();
-        SavedMachineLog { console_tail, jobs, recent_journal, transcript, expects_harvest, watches }
+        SavedMachineLog { console_tail, jobs, recent_journal, transcript, expects_dump, watches }
     }
 
-    /// Takes over the state from a step snapshot. The machine must not have been started.
+    /// Takes over the state from a snapshot of the whole network. The machine must not have been
+    /// started.
     pub(crate) fn restore(&self, saved: SavedMachineLog) {
         *self.watches.table() = saved.watches;
-        self.counters.lock().expects_harvest = saved.expects_harvest;
+        self.counters.lock().expects_dump = saved.expects_dump;
         for (name, saved_job) in saved.jobs {
             if let Some(job) = self.jobs.get(&name) {
                 let mut job = job.lock();
@@ -300,7 +324,8 @@ impl MachineLog {
             }
         });
         // A console delivers one byte at a time, so waiters are woken only for whole lines. They
-        // see an unfinished line, such as a prompt, at their next health check.
+        // see an unfinished line, such as a prompt, when they next wake up to check the machines,
+        // within 50 ms.
         if bytes.contains(&b'\n') {
             self.changes.notify();
         }
@@ -386,8 +411,12 @@ impl Observer for MachineLog {
         self.sanitizer_finding.lock().get_or_insert(finding);
     }
 
-    fn watch_update(&self, bulletin: WatchUpdate) {
-        self.watches.receive(bulletin);
+    fn watch_update(&self, update: WatchUpdate) {
+        self.watches.receive(update);
+    }
+
+    fn qmp_event_queued(&self) {
+        self.changes.notify();
     }
 }
 
@@ -447,10 +476,10 @@ mod tests {
         let failures = log.describe_failed_services();
         assert_eq!(failures.len(), 2);
         assert_eq!(
-            failures[0],
+            failures[0].paragraph,
             "\non m, the job web ended with status 2; its output ends:\n  | no config"
         );
-        assert!(failures[1].starts_with("\non m, other.service ended with status 3:"));
+        assert!(failures[1].paragraph.starts_with("\non m, other.service ended with status 3:"));
         log.begin_boot();
         assert!(log.describe_failed_services().is_empty());
     }

@@ -1,13 +1,14 @@
 //! Sends requests to the agent of a machine, and waits for their replies.
 //!
 //! The agent is our program inside each machine. It runs commands and reports on the machine's
-//! state.
+//! state. A *node* is a machine's place in the network, and lasts through all of that machine's
+//! boots.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use store_agent::{Command, Stream};
+use store_agent::{AgentCommand, Stream};
 use store_core::Result;
 use store_machine::{AgentReply, Machine, PendingRequest};
 
@@ -19,7 +20,7 @@ use crate::node::NetworkNode;
 /// How long a machine has to show that it is alive.
 const PING_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Makes requests to the agent of one machine. They fail as soon as the test cannot go on.
+/// Makes requests to the agent of one machine. The requests fail as soon as the test cannot go on.
 #[derive(Clone, Copy)]
 pub(crate) struct NodeAgent<'a> {
     network: &'a TestNetwork<'a>,
@@ -54,20 +55,21 @@ impl<'a> NodeAgent<'a> {
     /// Sends a request and waits for its end. An error of `on_event` cancels the request.
     pub(crate) fn request(
         self,
-        command: Command,
+        command: AgentCommand,
         deadline: Deadline<'_>,
         mut on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
     ) -> Result<RequestEnd> {
         let Some(machine) = self.node.machine() else { return Ok(RequestEnd::MachineOff) };
-        if matches!(command, Command::Execute { .. } | Command::Job(..)) {
+        if matches!(command, AgentCommand::Execute { .. } | AgentCommand::Job(..)) {
             self.network.has_run_commands.store(true, Ordering::Relaxed);
         }
         let request = machine.agent().call(command);
         on_event(RequestEvent::Sent(request.id()))?;
-        // The node may have been started again since, and then has another machine.
+        // The node may have been started again since, and then has another `Machine`.
         let has_gone_off =
             || self.node.machine().is_none_or(|current| !Arc::ptr_eq(&current, &machine));
         let watchdog = &self.network.watchdog;
+        let _wake_on_cancel = watchdog.wake_on_cancel(deadline, request.waker());
         let end = watchdog.wait(deadline, |timeout| {
             match request.next(timeout) {
                 Some(AgentReply::Done(Ok(status))) => return Ok(Some(RequestEnd::Done(status))),
@@ -90,13 +92,13 @@ impl<'a> NodeAgent<'a> {
     }
 
     /// Like [`Self::request`], for a request whose output does not matter.
-    pub(crate) fn send(self, command: Command, deadline: Deadline<'_>) -> Result<RequestEnd> {
+    pub(crate) fn send(self, command: AgentCommand, deadline: Deadline<'_>) -> Result<RequestEnd> {
         self.request(command, deadline, |_| Ok(()))
     }
 
     /// Whether the agent still answers.
     pub(crate) fn is_responsive(self) -> Result<bool> {
-        let end = self.send(Command::Ping, Deadline::after(PING_TIMEOUT))?;
+        let end = self.send(AgentCommand::Ping, Deadline::after(PING_TIMEOUT))?;
         Ok(matches!(end, RequestEnd::Done(_)))
     }
 }
@@ -104,21 +106,34 @@ impl<'a> NodeAgent<'a> {
 /// Waits up to `timeout` for a request to `machine`, and returns whether the agent has carried it
 /// out.
 ///
-/// Unlike [`NodeAgent::request`], this fails only at an interrupt or a host fault. So it can be
-/// used after the test has failed, and for a machine that is still being restored.
+/// Unlike [`NodeAgent::request`], this returns an error only if the user interrupts or the host is
+/// at fault. So it can be used after the test has failed, and for a machine that is still being
+/// restored.
 pub(super) fn wait_for_success(
     context: &TestContext<'_>,
     machine: &dyn Machine,
     request: &PendingRequest<'_>,
     timeout: Duration,
 ) -> Result<bool> {
+    Ok(matches!(wait_for_result(context, machine, request, timeout)?, Some(Ok(_))))
+}
+
+/// Like [`wait_for_success`], but returns the request's status or the agent's error message.
+/// Returns `None` if the time runs out or the machine stops.
+pub(super) fn wait_for_result(
+    context: &TestContext<'_>,
+    machine: &dyn Machine,
+    request: &PendingRequest<'_>,
+    timeout: Duration,
+) -> Result<Option<Result<i32, String>>> {
     let deadline = Deadline::after(timeout);
-    // A machine's end has no event, so it is polled.
+    let _wake_on_interrupt = context.job.cancellation().on_cancel(request.waker());
+    // A reply or an interrupt ends the wait at once. Only `Machine::ended` has to be polled.
     while !deadline.remaining().is_zero() && machine.ended().is_none() {
         context.job.check_cancelled()?;
         if let Some(AgentReply::Done(result)) = request.next(HEALTH_CHECK_INTERVAL) {
-            return Ok(result.is_ok());
+            return Ok(Some(result));
         }
     }
-    Ok(false)
+    Ok(None)
 }

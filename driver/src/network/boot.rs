@@ -1,9 +1,12 @@
-//! Boots one machine, by sending its agent the requests that set the machine up.
+//! Boots one machine, by sending its agent the requests that set the machine up. The *agent* is our
+//! program inside each machine, which carries out the host's requests. A *node* is a machine's
+//! place in the network, and lasts through all of that machine's boots.
 //!
-//! A guest boots in up to three [layers](BootLayer), and a snapshot is cached after each. A boot
-//! starts from the latest layer that has a snapshot. A cold boot sends the same requests in the
-//! same order, so both give the same machine. Containers, and guests that boot from their own disk,
-//! have no snapshots.
+//! A *guest*, which is a machine under QEMU, boots in up to three [layers](BootLayer): the kernel,
+//! systemd's early units, and the machine's own configuration and services. A snapshot is cached
+//! after each layer. A boot starts from the latest layer that has a snapshot. A *cold* boot, which
+//! uses no snapshot, sends the same requests in the same order, and so gives the same machine.
+//! Containers, and guests that boot from their own disk, have no snapshots.
 
 mod layers;
 mod neighbours;
@@ -11,7 +14,7 @@ mod neighbours;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Error, Result};
 use store_machine::{Disks, Machine, reseed};
 use store_vmimage::{EarlyBoot, MachineImage, SetupStages};
@@ -44,10 +47,11 @@ pub(super) fn boot(network: &TestNetwork<'_>, node: &Arc<NetworkNode>) -> Result
     } else if node.manifest.is_container() {
         boot.boot_container()
     } else {
-        // Only a first boot can be split, because the early layer's snapshot has empty disks.
+        // Only a first boot can have a separate layer for systemd's early units. That layer's
+        // snapshot includes the disks of a new machine, which a later boot no longer has.
         boot.boot_guest(node.manifest.early_boot.as_ref().filter(|_| has_empty_disks))
     };
-    network.switch.end_isolation(node.station);
+    network.switch.end_isolation(node.machine_id);
     node.log.end_boot();
     result
 }
@@ -78,15 +82,16 @@ impl MachineBoot<'_> {
         let manifest = &self.node.manifest;
         let stages = SetupStages::new(manifest, None);
         self.power_on()?;
-        self.run(Command::EnterRoot { shows_layers: manifest.tracks_changes })?;
+        self.run(AgentCommand::EnterRoot { shows_layers: manifest.tracks_changes })?;
         self.start_system(None, &stages)?;
         let neighbours = neighbours::static_neighbours(&self.network.context.manifests, manifest);
-        self.run(Command::AddNeighbours(neighbours))?;
+        self.run(AgentCommand::AddNeighbours(neighbours))?;
         self.finish(stages)?;
         Ok("as a container".into())
     }
 
-    /// Boots a guest from the store. With `early_boot`, systemd's boot is split into two layers.
+    /// Boots a guest in the normal way, with its kernel and root file system from the store. With
+    /// `early_boot`, systemd's boot is split into two layers.
     fn boot_guest(&self, early_boot: Option<&EarlyBoot>) -> Result<String> {
         let Self { network, node, .. } = *self;
         let stages = SetupStages::new(&node.manifest, early_boot);
@@ -97,23 +102,23 @@ impl MachineBoot<'_> {
         }
         // A snapshot must not depend on other machines, so the switch isolates the guest while it
         // boots.
-        network.switch.isolate_during_boot(node.station);
+        network.switch.isolate_during_boot(node.machine_id);
         let restored_layer = snapshots.restore_latest()?;
         if restored_layer.is_none() {
             self.power_on()?;
-            self.run(Command::Ping)?;
+            self.run(AgentCommand::Ping)?;
             snapshots.save(BootLayer::Kernel);
             self.run(reseed()?)?;
         }
         if restored_layer < Some(BootLayer::System) {
-            self.run(Command::SetClock(network.clock.now()))?;
-            self.run(Command::EnterRoot { shows_layers: node.manifest.tracks_changes })?;
+            self.run(AgentCommand::SetClock(network.clock.now()))?;
+            self.run(AgentCommand::EnterRoot { shows_layers: node.manifest.tracks_changes })?;
             if let Some(early_boot) = early_boot {
                 if let Some(problem) = self.run_early_boot(early_boot, &stages)? {
                     let name = node.name();
-                    network
-                        .log
-                        .show(&format!("{name}: {problem}, so it boots again, in one piece"));
+                    network.log.show(&format!(
+                        "{name}: {problem}, so it boots again without a system snapshot"
+                    ));
                     snapshots.mark_as_unsplittable();
                     node.kill();
                     node.state().disks = None;
@@ -131,7 +136,7 @@ impl MachineBoot<'_> {
                 snapshots.save(BootLayer::Ready);
             }
         }
-        network.switch.end_isolation(node.station);
+        network.switch.end_isolation(node.machine_id);
         self.finish(stages)?;
         Ok(restored_layer
             .map_or("cold".into(), |layer| format!("from the {} snapshot", layer.name())))
@@ -145,66 +150,68 @@ impl MachineBoot<'_> {
     }
 
     /// Has systemd start only the early units, which many machines have in common. If systemd has
-    /// not kept to those, returns the agent's description of what went wrong.
+    /// started more than those units, this returns the agent's description of what went wrong.
     fn run_early_boot(
         &self,
         early_boot: &EarlyBoot,
         stages: &SetupStages,
     ) -> Result<Option<String>> {
-        self.run(Command::Configure { setup: Box::new(stages.early.clone()), first: true })?;
-        self.run(Command::StartSystemd { only: Some(early_boot.units.clone()) })?;
-        self.try_run(Command::FinishEarlyBoot(early_boot.services.clone()))
+        self.run(AgentCommand::Configure { setup: Box::new(stages.early.clone()), first: true })?;
+        self.run(AgentCommand::StartSystemd { only: Some(early_boot.units.clone()) })?;
+        self.try_run(AgentCommand::FinishEarlyBoot(early_boot.services.clone()))
     }
 
     /// Gives the machine its own configuration, and completes the boot of systemd if it has one.
     ///
-    /// Returns whether the system has booted without a failed unit. Such a failure is no error
+    /// Returns whether the system has booted without a failed unit. Such a failure is not an error
     /// here, because it may be what the script is testing.
     fn start_system(&self, early_boot: Option<&EarlyBoot>, stages: &SetupStages) -> Result<bool> {
         let has_systemd = self.node.manifest.systemd;
         let is_first_boot = !self.node.state().has_booted_before;
         self.run(self.set_environment())?;
-        self.run(Command::Configure {
+        self.run(AgentCommand::Configure {
             setup: Box::new(stages.late.clone()),
             first: is_first_boot,
         })?;
         if let Some(early_boot) = early_boot {
-            self.run(Command::StartServices {
+            self.run(AgentCommand::StartServices {
                 changed: stages.late_units(),
                 reload: early_boot.needs_reload,
             })?;
         } else if has_systemd {
-            self.run(Command::StartSystemd { only: None })?;
+            self.run(AgentCommand::StartSystemd { only: None })?;
             self.run(self.set_environment())?;
         }
         if !has_systemd {
             return Ok(true);
         }
-        let end = self.network.agent(self.node).send(Command::FinishBoot, self.deadline)?;
+        let end = self.network.agent(self.node).send(AgentCommand::FinishBoot, self.deadline)?;
         Ok(matches!(end, RequestEnd::Done(0)))
     }
 
-    /// Does what no boot snapshot holds: it starts measuring coverage, and starts the agent's own
-    /// jobs.
+    /// Does what no boot snapshot holds: it starts measuring coverage, and starts the machine's
+    /// background programs (its option `jobs`) if the agent runs those instead of systemd.
     fn finish(&self, stages: SetupStages) -> Result<()> {
         let node = self.node;
         node.state().has_booted_before = true;
         if let Some(instrumentation) = &self.network.context.instrumentation {
-            self.run(Command::StartInstrumentation(instrumentation.probes[node.station].clone()))?;
-            node.log.counters.lock().expects_harvest = true;
+            self.run(AgentCommand::StartInstrumentation(
+                instrumentation.programs_by_machine[node.machine_id].clone(),
+            ))?;
+            node.log.counters.lock().expects_dump = true;
         }
         if !stages.jobs.is_empty() {
-            self.run(Command::StartJobs(stages.jobs))?;
+            self.run(AgentCommand::StartJobs(stages.jobs))?;
         }
         Ok(())
     }
 
-    fn set_environment(&self) -> Command {
-        Command::SetEnvironment(self.node.manifest.environment.clone())
+    fn set_environment(&self) -> AgentCommand {
+        AgentCommand::SetEnvironment(self.node.manifest.environment.clone())
     }
 
     /// Sends a request that the agent has to carry out.
-    fn run(&self, command: Command) -> Result<()> {
+    fn run(&self, command: AgentCommand) -> Result<()> {
         match self.try_run(command)? {
             Some(reason) => Err(self.boot_error(&reason)),
             None => Ok(()),
@@ -212,7 +219,7 @@ impl MachineBoot<'_> {
     }
 
     /// Sends a request. If the agent refuses it, returns the agent's reason.
-    fn try_run(&self, command: Command) -> Result<Option<String>> {
+    fn try_run(&self, command: AgentCommand) -> Result<Option<String>> {
         match self.network.agent(self.node).send(command, self.deadline)? {
             RequestEnd::Done(_) => Ok(None),
             RequestEnd::Refused(reason) => Ok(Some(reason)),
@@ -229,8 +236,8 @@ impl MachineBoot<'_> {
     }
 }
 
-/// A machine that is switched on, but that its node does not know yet. Its end therefore does not
-/// fail the test, and dropping it leaves the node as it was.
+/// A machine that is switched on, but that is not yet stored in its node. If the machine stops, the
+/// test therefore does not fail, and dropping this value leaves the node as it was.
 struct LaunchedMachine {
     machine: Arc<dyn Machine>,
     disks: Arc<Disks>,
@@ -238,7 +245,7 @@ struct LaunchedMachine {
 
 impl LaunchedMachine {
     /// Switches a machine on with the node's disks. At the first boot, the disks are created,
-    /// either empty or from `image`. A machine that is restored from an image stays frozen.
+    /// either empty or from `image`. A machine that is restored from an image stays paused.
     fn launch(
         network: &TestNetwork<'_>,
         node: &NetworkNode,

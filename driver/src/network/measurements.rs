@@ -1,12 +1,15 @@
 //! Fetches what a machine has measured and still holds in its RAM: coverage counters, and the hits
-//! of watches.
+//! of watches. A *watch* is a breakpoint that a test script sets on a function or a source line of
+//! a program in a machine. Each time that a thread gets there is a *hit*. The *agent* is our
+//! program inside each machine, which carries out the host's requests.
 //!
-//! This is done at the end of each step, and before a machine is paused or killed. A machine that
-//! does not answer is skipped, because the test may have made it hang on purpose.
+//! This is done at the end of each piece of the test's Python (each *step*), and before a machine
+//! is paused or killed. A machine that does not answer is skipped, because the test may have made
+//! it hang on purpose.
 
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_agent::monitoring::MonitorRequest;
 use store_core::Result;
 
@@ -23,16 +26,16 @@ const COUNTERS_TIMEOUT: Duration = Duration::from_secs(120);
 /// Has a machine send its coverage counters to its log, if it runs instrumented programs.
 pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> Result<()> {
     let Some(machine) = node.machine() else { return Ok(()) };
-    let expects_harvest = node.log.counters.lock().expects_harvest;
-    if !expects_harvest || node.is_paused() {
+    let expects_dump = node.log.counters.lock().expects_dump;
+    if !expects_dump || node.is_paused() {
         return Ok(());
     }
     let succeeds = |command, timeout| {
         wait_for_success(network.context, &*machine, &machine.agent().call(command), timeout)
     };
     // The ping saves waiting for the long timeout if the machine hangs.
-    let has_sent = succeeds(Command::Ping, ANSWER_TIMEOUT)?
-        && succeeds(Command::DumpCoverage, COUNTERS_TIMEOUT)?;
+    let has_sent = succeeds(AgentCommand::Ping, ANSWER_TIMEOUT)?
+        && succeeds(AgentCommand::DumpCoverage, COUNTERS_TIMEOUT)?;
     if !has_sent && machine.ended().is_none() {
         node.log.counters.lock().record_loss("it does not answer");
     }
@@ -48,7 +51,8 @@ pub(crate) fn flush_watches(network: &TestNetwork<'_>, node: &NetworkNode) -> Re
     Ok(())
 }
 
-/// Removes all watches of a machine, which also resumes the processes that they hold.
+/// Removes all watches of a machine, which also resumes the processes that the watches have
+/// stopped.
 pub(crate) fn remove_watches(
     network: &TestNetwork<'_>,
     node: &NetworkNode,
@@ -66,12 +70,12 @@ pub(crate) fn remove_watches(
 fn send_to_monitor(
     network: &TestNetwork<'_>,
     node: &NetworkNode,
-    order: MonitorRequest,
+    monitor_request: MonitorRequest,
 ) -> Result<()> {
     if let Some(machine) = node.machine()
         && !node.is_paused()
     {
-        let request = machine.agent().call(Command::Monitor(order));
+        let request = machine.agent().call(AgentCommand::Monitor(monitor_request));
         wait_for_success(network.context, &*machine, &request, ANSWER_TIMEOUT)?;
     }
     Ok(())

@@ -1,9 +1,12 @@
 //! Starts the machines of a network, and shuts them down in an orderly way.
+//!
+//! A *node* is a machine's place in the network, and lasts through all of that machine's boots. The
+//! *watchdog* provides waits that end early if the test fails.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::Result;
 
 use super::{TestNetwork, boot, measurements};
@@ -55,22 +58,24 @@ pub(crate) fn shut_down(
         let was_paused = std::mem::take(&mut node.state().is_paused);
         if was_paused {
             machine.set_paused(false)?;
-            network.switch.release(&[node.station]);
+            network.switch.release(&[node.machine_id]);
         }
-        // A process that a watch holds could not exit.
+        // A process that is stopped at one of the script's breakpoints (watches) could not exit.
         measurements::remove_watches(network, node, WatchEnd::MachineOff)?;
-        machine.agent().send_without_reply(Command::PowerOff);
+        machine.agent().send_without_reply(AgentCommand::PowerOff);
     }
     wait_until_off(network, node, deadline.or_after(SHUTDOWN_TIMEOUT))
 }
 
-/// Returns whether a machine is off by the deadline. If it is, its stop counts as expected.
+/// Returns whether a machine is off by the deadline. If the machine is off, its stop no longer
+/// counts as unexpected, and so does not fail the test.
 pub(crate) fn wait_until_off(
     network: &TestNetwork<'_>,
     node: &NetworkNode,
     deadline: Deadline<'_>,
 ) -> Result<bool> {
-    // A machine's end has no event. The watchdog notices it between two looks.
+    // Nothing announces that a machine has stopped. The watchdog finds that out by polling
+    // `Machine::ended` between two calls of this closure, and then marks the node as off.
     let is_off = network.watchdog.poll(deadline, || Ok((!node.is_on()).then_some(())))?.is_some();
     if is_off {
         node.state().unexpected_end = None;

@@ -1,4 +1,10 @@
 //! Gathers what has happened in a network: at the end of each step of the test, and for its report.
+//!
+//! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
+//! scenarios (*cases*) that follow it. A *watch* is a breakpoint that a test script sets on a
+//! function or a source line of a program in a machine. Each time that a thread gets there is a
+//! *hit*. An *event* is the record of one hit. The *timeline* is the report's list of what happened
+//! when.
 
 use store_core::Result;
 
@@ -56,8 +62,8 @@ pub(crate) fn report(network: &TestNetwork<'_>) -> TestReport {
     }
 }
 
-/// Writes the coverage counters of a step among the logs, so that snapshots and cached cases carry
-/// them.
+/// Writes the coverage counters of a step among the logs, so that the counters are saved along with
+/// the logs in snapshots and in cached results.
 fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
     run_in_parallel(&network.nodes, |node| measurements::fetch_counters(network, node))?;
     // This notices a machine that has just gone off, and reads its last counters. If the check
@@ -66,13 +72,13 @@ fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
     let directory = network.log.directory.join(COVERAGE_SAMPLES_DIRECTORY);
     let step_id = coverage::step_id(network.context.job, &network.context.tree, step);
     for node in &network.nodes {
-        let share = node.log.counters.lock().take_share();
-        share.write(&directory, &step_id, node.name())?;
+        let sample = node.log.counters.lock().take_sample();
+        sample.write(&directory, &step_id, node.name())?;
     }
     Ok(())
 }
 
-/// Adds the events that have arrived since the last call.
+/// Adds the events of watches that have arrived since the last call.
 fn add_watch_events_to_timeline(network: &TestNetwork<'_>) {
     // Events have times on the network's clock, but the timeline counts from its own start.
     let timeline_start =

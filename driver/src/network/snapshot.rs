@@ -1,9 +1,15 @@
 //! Saves a whole network in a snapshot, and restores it.
 //!
-//! Such a snapshot is taken between two steps of a test, so that several cases can go on from the
-//! same state. It holds every machine at one moment, the frames in the switch, the forwarded ports,
-//! the clock and the logs. Freezing a machine for a snapshot is separate from the script's
+//! Such a snapshot is taken between two *steps*, which are pieces of a test's Python, so that
+//! several scenarios (*cases*) can go on from the same state. It holds every machine at one moment,
+//! the frames in the switch, the forwarded ports, the clock and the logs. The snapshot consists of
+//! named files, called *entries*. A machine's *image* is the contents of its RAM and disks.
+//!
+//! A machine is *frozen* while it is stopped for a snapshot. That is separate from the script's
 //! `pause()`, and a machine that the script has paused is still paused afterwards.
+//!
+//! A *node* is a machine's place in the network, and lasts through all of that machine's boots. The
+//! *agent* is our program inside each machine, which carries out the host's requests.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -12,7 +18,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use store_agent::Command;
+use store_agent::AgentCommand;
 use store_core::{Context, Error, Result};
 use store_machine::{InFlight, MachineId, SwitchSnapshot, reseed};
 use store_vmimage::{PortForward, Snapshot, SnapshotWriter};
@@ -20,7 +26,7 @@ use store_vmimage::{PortForward, Snapshot, SnapshotWriter};
 use super::agent::wait_for_success;
 use super::{TestNetwork, run_in_parallel};
 use crate::logs::SavedMachineLog;
-use crate::node::{NetworkNode, NodeState};
+use crate::node::{NetworkNode, NetworkNodeState};
 use crate::timeline::TimelineRecord;
 
 /// The entry of the snapshot that holds a [`SavedNetwork`].
@@ -51,7 +57,7 @@ struct SavedNetwork {
 
 #[derive(Serialize, Deserialize)]
 struct SavedNode {
-    state: NodeState,
+    state: NetworkNodeState,
     /// Whether the machine has ever been started, and so has an image in the snapshot.
     has_disks: bool,
     is_on: bool,
@@ -62,13 +68,13 @@ struct SavedNode {
 
 /// Writes the network into a snapshot. No call of the script may be in progress. The machines run
 /// on afterwards, even if this fails.
-pub(crate) fn save(network: &TestNetwork<'_>, draft: &SnapshotWriter<'_>) -> Result<()> {
+pub(crate) fn save(network: &TestNetwork<'_>, writer: &SnapshotWriter<'_>) -> Result<()> {
     let _power_locks: Vec<_> = network.nodes.iter().map(|node| node.power_lock.lock()).collect();
     let responsive = ping_agents(network)?;
-    network.switch.hold(&unpaused_stations(network));
+    network.switch.hold(&unpaused_machine_ids(network));
     network.clock.stop_at(network.clock.now());
     let written = run_in_parallel(running_nodes(network), |node| set_frozen(node, true))
-        .and_then(|()| write_frozen(network, draft, &responsive));
+        .and_then(|()| write_frozen(network, writer, &responsive));
     let thawed = thaw(network);
     written.and(thawed)
 }
@@ -83,16 +89,17 @@ pub(crate) fn restore(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<
     for (number, path) in saved.log_files.iter().enumerate() {
         snapshot.extract(&format!("log-{number}"), network.log.open_unbounded(path)?)?;
     }
-    let responsive =
-        (0..saved.nodes.len()).filter(|&station| saved.nodes[station].was_responsive).collect();
+    let responsive = (0..saved.nodes.len())
+        .filter(|&machine_id| saved.nodes[machine_id].was_responsive)
+        .collect();
     run_in_parallel(network.nodes.iter().zip(saved.nodes), |(node, saved_node)| {
         restore_node(network, node, saved_node, snapshot)
     })?;
     use_as_base(network, snapshot);
     network.has_run_commands.store(true, Ordering::Relaxed);
     network.switch.restore(saved.traffic);
-    for (station, forward) in saved.port_forwards {
-        network.port_forwards.add(&network.nodes[station], &forward, network.log)?;
+    for (machine_id, forward) in saved.port_forwards {
+        network.port_forwards.add(&network.nodes[machine_id], &forward, network.log)?;
     }
     network.clock.stop_at(saved.clock);
     let elapsed = saved.timeline.elapsed;
@@ -112,7 +119,7 @@ pub(crate) fn use_as_base(network: &TestNetwork<'_>, snapshot: &Snapshot) {
 pub(crate) fn estimate_cost(network: &TestNetwork<'_>) -> Duration {
     let mut bytes = 0;
     for node in &network.nodes {
-        let NodeState { machine, disks, .. } = node.state().clone();
+        let NetworkNodeState { machine, disks, .. } = node.state().clone();
         if let Some(disks) = disks {
             bytes += disks.footprint(machine.as_deref());
         }
@@ -129,8 +136,8 @@ pub(crate) struct FrozenNetwork {
 }
 
 impl FrozenNetwork {
-    /// Lets the machines run. Each gets a new random seed, so that forks do not draw the same
-    /// numbers.
+    /// Lets the machines run. Each gets a new random seed, so that networks which are restored from
+    /// the same snapshot do not draw the same numbers.
     pub(crate) fn resume(self, network: &TestNetwork<'_>) -> Result<()> {
         let machines: Vec<_> =
             network.nodes.iter().filter_map(|node| Some((node, node.machine()?))).collect();
@@ -139,10 +146,11 @@ impl FrozenNetwork {
         for (node, machine) in &machines {
             let agent = machine.agent();
             if !agent.has_greeted() {
-                agent
-                    .send_without_reply(Command::SetEnvironment(node.manifest.environment.clone()));
+                agent.send_without_reply(AgentCommand::SetEnvironment(
+                    node.manifest.environment.clone(),
+                ));
             }
-            if self.responsive.contains(&node.station) {
+            if self.responsive.contains(&node.machine_id) {
                 pending.push((node, machine, agent.call(reseed()?)));
             } else {
                 agent.send_without_reply(reseed()?);
@@ -164,18 +172,18 @@ impl FrozenNetwork {
 fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
     let machines: Vec<_> = running_nodes(network)
         .filter(|node| !node.is_paused())
-        .filter_map(|node| Some((node.station, node.machine()?)))
+        .filter_map(|node| Some((node.machine_id, node.machine()?)))
         .collect();
     let mut pings = Vec::new();
-    for (station, machine) in &machines {
+    for (machine_id, machine) in &machines {
         if machine.agent().has_greeted() {
-            pings.push((*station, machine, machine.agent().call(Command::Ping)));
+            pings.push((*machine_id, machine, machine.agent().call(AgentCommand::Ping)));
         }
     }
     let mut responsive = Vec::new();
-    for (station, machine, ping) in pings {
+    for (machine_id, machine, ping) in pings {
         if wait_for_success(network.context, &**machine, &ping, PING_TIMEOUT)? {
-            responsive.push(station);
+            responsive.push(machine_id);
         }
     }
     Ok(responsive)
@@ -184,32 +192,32 @@ fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
 /// Writes the snapshot's entries while all machines are frozen.
 fn write_frozen(
     network: &TestNetwork<'_>,
-    draft: &SnapshotWriter<'_>,
+    writer: &SnapshotWriter<'_>,
     responsive: &[MachineId],
 ) -> Result<()> {
     let TestNetwork { log, nodes, switch, .. } = network;
     let timeline = network.timeline.record();
     let traffic = switch.save().map_err(|frames| match frames {
-        InFlight::To(station) => {
-            let name = nodes[station].name();
+        InFlight::To(machine_id) => {
+            let name = nodes[machine_id].name();
             Error::failure(format!("{name} has not read the frames that were sent to it"))
         }
-        InFlight::From(station) => {
-            let name = nodes[station].name();
+        InFlight::From(machine_id) => {
+            let name = nodes[machine_id].name();
             Error::failure(format!("the switch has not read the frames that {name} has sent"))
         }
     })?;
     run_in_parallel(nodes, |node| {
-        let NodeState { machine, disks, base_image, .. } = node.state().clone();
+        let NetworkNodeState { machine, disks, base_image, .. } = node.state().clone();
         let Some(disks) = disks else { return Ok(()) };
-        disks.save(machine.as_deref(), draft, &image_entry(node), base_image.as_ref())
+        disks.save(machine.as_deref(), writer, &image_entry(node), base_image.as_ref())
     })?;
     let saved_nodes = nodes.iter().map(|node| {
         let state = node.state().clone();
         SavedNode {
             has_disks: state.disks.is_some(),
             is_on: state.machine.is_some(),
-            was_responsive: responsive.contains(&node.station),
+            was_responsive: responsive.contains(&node.machine_id),
             log: node.log.save(),
             state,
         }
@@ -223,15 +231,17 @@ fn write_frozen(
         clock: network.clock.now(),
         timeline,
         is_capturing: switch.flush_capture(),
-        // `-L` shows the consoles too, but must not carry over to a later run.
+        // The command-line option `-L` shows the consoles too, but must not carry over to a later
+        // run.
         shows_consoles: log.shows_consoles.load(Ordering::Relaxed) && !log.verbose,
         log_files: log.list_files()?.into_iter().filter(has_contents).collect(),
     };
     for (number, path) in saved.log_files.iter().enumerate() {
         let path = log.directory.join(path);
-        draft.add_file(&format!("log-{number}"), File::open(&path).path_context("read", &path)?)?;
+        writer
+            .add_file(&format!("log-{number}"), File::open(&path).path_context("read", &path)?)?;
     }
-    draft.add(NETWORK_ENTRY, &saved)
+    writer.add(NETWORK_ENTRY, &saved)
 }
 
 fn restore_node(
@@ -260,8 +270,8 @@ fn restore_node(
 fn thaw(network: &TestNetwork<'_>) -> Result<()> {
     let thawed = run_in_parallel(running_nodes(network), |node| {
         node.log.watches.table().reset_clock_offset();
-        // Even a paused guest runs for a moment, because QEMU saves a guest again only after it has
-        // run.
+        // Even a paused guest runs for a moment, because QEMU refuses to save a guest that has not
+        // run since it was last saved.
         set_frozen(node, false)?;
         if node.is_paused() {
             set_frozen(node, true)?;
@@ -269,7 +279,7 @@ fn thaw(network: &TestNetwork<'_>) -> Result<()> {
         Ok(())
     });
     network.clock.start();
-    network.switch.release(&unpaused_stations(network));
+    network.switch.release(&unpaused_machine_ids(network));
     thawed
 }
 
@@ -282,8 +292,8 @@ fn running_nodes<'a>(network: &'a TestNetwork<'_>) -> impl Iterator<Item = &'a A
 }
 
 /// Returns the machines that are on, and that the script has not paused.
-fn unpaused_stations(network: &TestNetwork<'_>) -> Vec<MachineId> {
-    running_nodes(network).filter(|node| !node.is_paused()).map(|node| node.station).collect()
+fn unpaused_machine_ids(network: &TestNetwork<'_>) -> Vec<MachineId> {
+    running_nodes(network).filter(|node| !node.is_paused()).map(|node| node.machine_id).collect()
 }
 
 /// Returns the name of the snapshot's entry that holds a machine's RAM, devices and disks.

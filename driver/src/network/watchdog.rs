@@ -1,14 +1,14 @@
 //! Decides whether a network's test can go on, and provides the waits that end when it cannot.
 //!
 //! A test cannot go on after an interrupt, after a machine has crashed, or once a timeout has
-//! passed. The test's waits go through the [`Watchdog`], so a call that waits for one machine fails
-//! as soon as any other machine dies.
+//! passed. The test's waits all go through the [`NetworkWatchdog`], so a call that waits for one
+//! machine fails as soon as any other machine dies.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use store_core::{CancelCallback, Error, Result};
+use store_core::{CancelCallback, CancellationToken, Error, Result};
 
 use crate::change_signal::ChangeSignal;
 use crate::context::TestContext;
@@ -19,7 +19,7 @@ use crate::timeline::Timeline;
 
 /// Watches over the machines and the timeouts of one network. It has no thread of its own: the
 /// checks are made by the threads that wait.
-pub(crate) struct Watchdog<'a> {
+pub(crate) struct NetworkWatchdog<'a> {
     context: &'a TestContext<'a>,
     log: &'a BranchLog,
     nodes: Vec<Arc<NetworkNode>>,
@@ -34,15 +34,18 @@ pub(crate) struct Watchdog<'a> {
 struct WatchdogState {
     /// The time limit of the whole test.
     global_timeout: Option<Duration>,
-    /// The time limit of the steps of the current case.
+    /// The time limit of the current *case*, which is one scenario of the test.
     case_timeout: Option<Duration>,
     /// Why the test cannot go on.
     failure: Option<Error>,
+    /// Wakes the waits of [`NetworkWatchdog::wake_on_cancel`]. It is cancelled when `failure` is
+    /// set, and replaced when `failure` is cleared.
+    failure_token: CancellationToken,
     /// When the machines and the timeouts were last checked.
     checked_at: Instant,
 }
 
-impl<'a> Watchdog<'a> {
+impl<'a> NetworkWatchdog<'a> {
     pub(super) fn new(
         context: &'a TestContext<'a>,
         log: &'a BranchLog,
@@ -54,6 +57,7 @@ impl<'a> Watchdog<'a> {
             global_timeout: Some(context.global_timeout),
             case_timeout: None,
             failure: None,
+            failure_token: CancellationToken::new(),
             checked_at: Instant::now(),
         });
         let _wake_on_interrupt = changes.notify_on_cancel(context.job.cancellation());
@@ -82,6 +86,7 @@ impl<'a> Watchdog<'a> {
             let crash = self.nodes.iter().find_map(|node| node.check_health(self.log).err());
             state.failure = crash.or(timeout);
             if state.failure.is_some() {
+                state.failure_token.cancel();
                 self.changes.notify();
             }
         }
@@ -109,8 +114,32 @@ impl<'a> Watchdog<'a> {
         }
     }
 
+    /// Calls `wake` as soon as `deadline` is cancelled, the user interrupts, or the test fails.
+    /// `wake` should end the blocking call of an attempt in [`Self::wait`], and must not block.
+    /// Dropping the result unregisters `wake`.
+    ///
+    /// A cancellation or a failure from before this call does not call `wake`. So a request that
+    /// cleans up after a failure still gets one whole attempt.
+    #[must_use]
+    pub(crate) fn wake_on_cancel(
+        &self,
+        deadline: Deadline<'_>,
+        wake: impl Fn() + Clone + Send + 'static,
+    ) -> Vec<CancelCallback> {
+        let failure_token = self.state.lock().failure_token.clone();
+        let tokens =
+            [deadline.cancellation, Some(self.context.job.cancellation()), Some(&failure_token)];
+        let mut callbacks = Vec::new();
+        for token in tokens.into_iter().flatten() {
+            if !token.is_cancelled() {
+                callbacks.push(token.on_cancel(wake.clone()));
+            }
+        }
+        callbacks
+    }
+
     /// Like [`Self::wait`], for a state whose changes are announced through [`Self::changes`].
-    /// `look` must not block.
+    /// `look` reads the state, and must not block.
     pub(crate) fn wait_for_change<T>(
         &self,
         deadline: Deadline<'_>,
@@ -155,15 +184,19 @@ impl<'a> Watchdog<'a> {
 
     /// Ends every wait, because the script has ended.
     pub(crate) fn abort(&self) {
-        self.state.lock().failure.get_or_insert_with(|| Error::failure("the test has ended"));
+        let mut state = self.state.lock();
+        state.failure.get_or_insert_with(|| Error::failure("the test has ended"));
+        state.failure_token.cancel();
         self.changes.notify();
     }
 
-    /// Lets a person or another tool use the machines after what would have ended the test, and for
-    /// as long as they like.
+    /// Lets a person or another tool use the machines without a time limit, even if the test has
+    /// already failed.
     pub(crate) fn clear_failure_and_timeouts(&self) {
         let mut state = self.state.lock();
-        state.failure = None;
+        if state.failure.take().is_some() {
+            state.failure_token = CancellationToken::new();
+        }
         state.global_timeout = None;
         state.case_timeout = None;
     }
@@ -208,6 +241,7 @@ mod tests {
             global_timeout: Some(seconds(60)),
             case_timeout: Some(seconds(5)),
             failure: None,
+            failure_token: CancellationToken::new(),
             checked_at: Instant::now(),
         };
         let message = |test, case| {

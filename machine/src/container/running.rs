@@ -1,4 +1,8 @@
 //! Implements [`Machine`] for one boot of a container.
+//!
+//! A container's *init process* is its process 1. The *supervisor* is the process on the host that
+//! owns one container's mounts and starts each of its boots. The *agent* is our program inside each
+//! machine, which carries out the host's requests.
 
 use std::fs::File;
 use std::io::Write;
@@ -15,14 +19,14 @@ use store_core::{Context, Error, Result};
 
 use super::bridge::FrameBridge;
 use super::host::USE_GUEST_HINT;
-use super::supervisor::{ContainerHandles, Supervisor};
-use crate::agent::ConnectionState;
+use super::supervisor::{ContainerHandles, SupervisorClient};
+use crate::agent::SavedConnection;
 use crate::console::Console;
 use crate::{AgentClient, Machine, Observer, StopReason};
 
 /// A container that has been booted. Dropping it kills the container.
 pub(super) struct Container {
-    supervisor: Supervisor,
+    supervisor: SupervisorClient,
     /// Becomes readable when the container's init process has ended.
     pidfd: OwnedFd,
     agent: AgentClient,
@@ -38,7 +42,7 @@ pub(super) struct Container {
 
 impl Container {
     pub(super) fn start(
-        supervisor: Supervisor,
+        supervisor: SupervisorClient,
         handles: ContainerHandles,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
@@ -47,7 +51,7 @@ impl Container {
         rustix::io::ioctl_fionbio(&console, true).context("open a console")?;
         let console_input = console.try_clone().context("open a console")?.into();
         let agent =
-            AgentClient::connect(agent.into(), ConnectionState::default(), observer.clone())?;
+            AgentClient::connect(agent.into(), SavedConnection::default(), observer.clone())?;
         let console = Console::listen(console, observer);
         Ok(Self {
             supervisor,
@@ -167,7 +171,7 @@ impl Drop for Container {
     }
 }
 
-/// Returns the error for a feature that only guests have.
+/// Returns the error for a feature that only virtual machines have.
 fn unsupported<T>(feature: &str) -> Result<T> {
     Err(Error::failure(format!("a container has no {feature}; {USE_GUEST_HINT}")))
 }

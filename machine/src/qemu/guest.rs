@@ -1,4 +1,7 @@
 //! Implements [`Machine`] for one running QEMU process.
+//!
+//! The *agent* is our program inside each machine, which carries out the host's requests. QMP is
+//! QEMU's control protocol.
 
 use std::fs::File;
 use std::io::{PipeReader, Write};
@@ -17,7 +20,7 @@ use super::arguments::{FIRST_PORT_FD, MACHINE_DIR};
 use super::migration::{self, DeviceState, SavedMachine};
 use super::qmp::QmpClient;
 use super::{keys, output_file};
-use crate::agent::ConnectionState;
+use crate::agent::SavedConnection;
 use crate::console::Console;
 use crate::{AgentClient, Disks, Machine, Observer, StopReason, sandbox_error};
 
@@ -44,7 +47,7 @@ pub(super) struct GuestStorage {
 }
 
 /// A QEMU process that has been started. Dropping it kills the process.
-pub(super) struct Guest {
+pub(super) struct QemuGuest {
     process: SandboxProcess,
     agent: AgentClient,
     agent_peer: UnixStream,
@@ -54,18 +57,19 @@ pub(super) struct Guest {
     ram: File,
     /// Serialises screenshots, which all use the same file.
     screenshot_lock: Mutex<()>,
-    /// `None` for the guest of a KVM trial, which never leaves its initramfs.
+    /// `None` for the guest that only tests whether KVM works. That guest never leaves its
+    /// initramfs.
     storage: Option<GuestStorage>,
-    /// Whether losing the agent is a fault. It is not for a system that was booted from a disk,
-    /// which stops its agent like any other service.
+    /// Whether losing the agent is a fault. This is false for a system that was booted from a disk,
+    /// because such a system stops its agent like any other service.
     pub needs_agent: bool,
 }
 
-impl Guest {
+impl QemuGuest {
     pub(super) fn start(
         sandbox: Sandbox,
         handles: QemuHandles,
-        connection: ConnectionState,
+        connection: SavedConnection,
         storage: Option<GuestStorage>,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
@@ -73,7 +77,7 @@ impl Guest {
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).context("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let agent = AgentClient::connect(agent, connection, observer.clone())?;
-        let monitor = QmpClient::connect(monitor)?;
+        let monitor = QmpClient::connect(monitor, observer.clone())?;
         let console = Console::listen(console, observer);
         Ok(Self {
             process,
@@ -111,7 +115,7 @@ impl Guest {
     }
 }
 
-impl Machine for Guest {
+impl Machine for QemuGuest {
     fn agent(&self) -> &AgentClient {
         &self.agent
     }
@@ -214,7 +218,7 @@ impl Machine for Guest {
     }
 }
 
-impl Drop for Guest {
+impl Drop for QemuGuest {
     fn drop(&mut self) {
         self.kill();
         // The file system server and the disks may be dropped only after QEMU has ended.

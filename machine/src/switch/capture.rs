@@ -1,5 +1,5 @@
-//! Records the switch's frames, in one file for each VLAN. The files have the format of
-//! pcap-savefile(5), which Wireshark and tcpdump read.
+//! Records the frames that pass through the virtual Ethernet switch, in one file for each VLAN. The
+//! files have the format of pcap-savefile(5), which Wireshark and tcpdump read.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +17,7 @@ const MAX_FILE_SIZE: usize = 1 << 30;
 const HEADER: [u32; 6] = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 1 << 18, 1];
 
 /// A running packet capture.
-pub(super) struct Capture {
+pub(super) struct PacketCapture {
     directory: PathBuf,
     /// The file of each VLAN, and its size so far.
     files: HashMap<u16, (BufWriter<File>, usize)>,
@@ -25,7 +25,7 @@ pub(super) struct Capture {
     result: io::Result<()>,
 }
 
-impl Capture {
+impl PacketCapture {
     pub(super) fn new(directory: &Path) -> Self {
         Self { directory: directory.to_owned(), files: HashMap::new(), result: Ok(()) }
     }
@@ -59,8 +59,8 @@ impl Capture {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 fs::create_dir_all(&self.directory)?;
-                // The file may exist, because a forked test case continues with a copy of its
-                // parent's capture.
+                // The file may exist, because a network that is restored from a snapshot continues
+                // with a copy of the files that the snapshot holds.
                 let path = self.directory.join(format!("vlan{vlan}.pcap"));
                 let mut file = File::options().create(true).append(true).open(path)?;
                 let size = file.metadata()?.len() as usize;

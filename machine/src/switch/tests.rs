@@ -158,7 +158,8 @@ fn faults_count_on_the_last_hop_only_behind_nat() {
     let (switch, [a, router]) = with_router();
     let far = switch.plug(2, 0, 2).unwrap();
     let routers_far_side = switch.plug(1, 1, 2).unwrap();
-    // The first hop of this packet shows both ends, so its last hop adds no fault.
+    // On its first hop, this packet has the addresses of both machines, so its last hop adds no
+    // fault.
     write(&far, &datagram(9, 1, 1));
     assert_eq!(receive(&routers_far_side), 1);
     switch.add_fault(2, 0, Fault::Loss(1.0));
@@ -191,6 +192,18 @@ fn losses_add_up() {
     let passed = (0..10_000).filter_map(|_| faults.pass(0, 1)).count();
     assert!((2300..2700).contains(&passed), "{passed}");
     assert_eq!(faults.pass(1, 0), Some(Duration::ZERO));
+}
+
+#[test]
+fn only_a_packet_with_new_headers_is_announced() {
+    let (switch, [a, _b]) = switch_with_machines([1, 1]);
+    let (sender, announcements) = std::sync::mpsc::channel();
+    switch.on_new_packet(move || sender.send(()).unwrap());
+    for to in [2, 2, 3] {
+        write(&a, &datagram(1, to, 0));
+    }
+    switch.drain(None).unwrap();
+    assert_eq!(announcements.try_iter().count(), 2);
 }
 
 #[test]

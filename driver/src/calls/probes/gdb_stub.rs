@@ -1,14 +1,17 @@
-//! Lets gdb on the host debug one thread that a watch holds in a machine.
+//! Lets gdb on the host debug one thread in a machine. The thread is *held*: it has stopped at a
+//! watch, which is a breakpoint that the test script has set.
 //!
 //! This is a server for gdb's remote serial protocol, built on the crate `gdbstub`. It turns gdb's
-//! reads and writes of registers and memory into requests to the machine's agent. gdb resumes the
-//! thread only to call a function for an expression, and the process's other threads may be running
-//! meanwhile.
+//! reads and writes of registers and memory into requests to the *agent*, which is our program
+//! inside the machine. gdb resumes the thread only to call a function for an expression, and the
+//! process's other threads may be running meanwhile.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::mem::offset_of;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use gdbstub::arch::{Arch, Registers};
 use gdbstub::common::Signal;
@@ -46,6 +49,11 @@ pub(super) fn serve(thread: HeldThread<'_>, socket: UnixStream) -> CallResult<()
     let call = thread.call;
     let mut reader = BufReader::new(socket.try_clone().context("copy a socket")?);
     socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set up gdb's socket")?;
+    let socket_to_shut_down = Arc::new(socket.try_clone().context("copy a socket")?);
+    let _wake_on_cancel = call.network.watchdog.wake_on_cancel(call.deadline, move || {
+        // The read that waits for gdb then returns the end of the stream.
+        let _ = socket_to_shut_down.shutdown(Shutdown::Read);
+    });
     let target = &mut ThreadTarget {
         thread,
         registers: Vec::new(),
@@ -71,6 +79,8 @@ pub(super) fn serve(thread: HeldThread<'_>, socket: UnixStream) -> CallResult<()
                     }
                 })?;
                 if length != Some(1) {
+                    // The stream also ends if the test has failed.
+                    call.network.watchdog.check()?;
                     return Ok(());
                 }
                 idle.incoming_data(target, byte[0])
@@ -211,8 +221,9 @@ impl Breakpoints for ThreadTarget<'_> {
 }
 
 impl SwBreakpoint for ThreadTarget<'_> {
-    /// Writes only the breakpoints on the stack. gdb also sets some in code for its own purposes,
-    /// but the process's other threads could run into those.
+    /// Writes only the breakpoints on the stack. gdb also sets some breakpoints in code for its own
+    /// purposes, but those are not written, because the process's other threads could run into
+    /// them.
     fn add_sw_breakpoint(&mut self, address: u64, _kind: usize) -> TargetResult<bool, Self> {
         if address.abs_diff(self.register(offset_of!(user_regs_struct, rsp))) < MAX_STACK_DISTANCE {
             self.write_addrs(address, &[BREAKPOINT_INSTRUCTION])?;

@@ -1,5 +1,6 @@
 //! Starts child processes and collects their exit statuses.
 //!
+//! The agent, which is our program inside each machine, is usually that machine's process 1.
 //! Process 1 inherits every orphan and must reap it. So a single thread waits for all children, and
 //! passes each status through a pipe to the thread that started the child.
 
@@ -13,21 +14,22 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
 
 /// The processes that the agent has started and not yet reaped.
 #[derive(Default)]
-pub(crate) struct Children {
+pub(crate) struct ChildProcesses {
     /// For each child, the pipe to which its exit status will be written.
     status_pipes: Mutex<HashMap<Pid, PipeWriter>>,
     /// Wakes the reaping thread, which sleeps while the agent has no children.
     child_spawned: Condvar,
 }
 
-/// A process that [`Children::spawn`] has started.
+/// A process that [`ChildProcesses::spawn`] has started.
 pub(crate) struct Child {
     pub pid: Pid,
     /// Becomes readable when the process has ended.
     pub exit_pipe: PipeReader,
 }
 
-/// Prepares to run the agent's own program in another mode.
+/// Prepares to run the agent's own program in another mode. `mode` is the first argument, which
+/// selects the mode.
 pub(crate) fn agent_command(mode: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     // At shutdown, systemd spares a process whose name starts with an `@`.
@@ -35,7 +37,7 @@ pub(crate) fn agent_command(mode: &str) -> Command {
     command
 }
 
-impl Children {
+impl ChildProcesses {
     /// Starts a process. `command` is consumed, which closes the agent's copies of the child's
     /// pipes.
     pub(crate) fn spawn(&self, mut command: Command) -> io::Result<Child> {

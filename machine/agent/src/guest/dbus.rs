@@ -1,11 +1,11 @@
-//! A minimal D-Bus client for systemd's private socket. The agent uses it instead of `systemctl`,
-//! which takes a third of a second to run under emulation.
+//! A minimal D-Bus client for systemd's private socket. The agent, our program inside each machine,
+//! uses this client instead of `systemctl`, which takes a third of a second to run under emulation.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use crate::Context;
+use crate::OperationContext;
 
 /// The D-Bus message type of a successful reply.
 const METHOD_RETURN: u8 = 2;

@@ -1,5 +1,8 @@
 //! Runs shell commands for the test script and streams their output to the host. Also runs the
 //! helper programs that the agent itself needs.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
@@ -9,24 +12,24 @@ use std::process::Command;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{Event, Input, MAX_CHUNK_SIZE, Stream, TerminalSize};
+use store_agent::{CommandInput, Event, MAX_CHUNK_SIZE, Stream, TerminalSize};
 
 use crate::children::Child;
 use crate::request::ActiveRequest;
-use crate::{Agent, Context, Result, streams};
+use crate::{Agent, OperationContext, Result, streams};
 
-/// Serves [`store_agent::Command::Execute`], and returns the command's exit status.
+/// Serves [`store_agent::AgentCommand::Execute`], and returns the command's exit status.
 pub(crate) fn execute(
     agent: &Agent,
     id: u32,
     command_line: &str,
-    input: Input,
+    input: CommandInput,
     request: &ActiveRequest,
 ) -> Result<i32> {
     let mut command = bash(agent, command_line);
     let pipes = match input {
-        Input::Terminal(window) => attach_terminal(&mut command, window, request)?,
-        _ => attach_pipes(&mut command, input == Input::Pipe, request)?,
+        CommandInput::Terminal(window) => attach_terminal(&mut command, window, request)?,
+        _ => attach_pipes(&mut command, input == CommandInput::Pipe, request)?,
     };
     let child = agent.children.spawn(command).context("start bash")?;
     request.set_group(child.pid);
@@ -117,9 +120,9 @@ fn discard_in_background(mut pipe: PipeReader) {
     let _ = thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()));
 }
 
-/// Calls `on_output` with everything that `child` writes to `pipes`, and with the pipe's tag, until
-/// the child exits. Returns the exit status, and the pipes that background processes still hold
-/// open.
+/// Calls `on_output` with everything that `child` writes to `pipes`, until the child exits. Each
+/// pipe comes with a tag of the caller's choice, which is passed to `on_output` too. Returns the
+/// exit status, and the pipes that background processes still hold open.
 pub(crate) fn forward_output<T: Copy>(
     child: Child,
     mut pipes: Vec<(PipeReader, T)>,

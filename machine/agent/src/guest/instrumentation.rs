@@ -1,6 +1,10 @@
-//! Collects the output of instrumented programs and sends it to the host. Sanitizer findings are
-//! sent as they appear. Coverage counters are sent as a dump when the host asks for one, and once
-//! more before the machine powers off.
+//! Collects the output of instrumented programs and sends it to the host. A *finding*, which is a
+//! sanitizer's report of a bug, is sent as soon as it appears. A *dump* has the coverage counts
+//! since the previous dump. It is sent when the host asks for one, and once more before the machine
+//! powers off.
+//!
+//! This module is part of the *agent*, our program that runs inside each machine of a test and
+//! carries out the host's requests.
 
 mod counters;
 mod findings;
@@ -20,12 +24,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
 use store_agent::{
     COUNTERS_DIR, CounterData, CoverageDump, EXIT_COUNTERS_DIR, Event, FINDINGS_DIR,
-    INSTRUMENTATION_DIR, InstrumentedProgram, MAX_CHUNK_SIZE,
+    INSTRUMENTATION_DIR, MAX_CHUNK_SIZE, ProgramWithCounters,
 };
 
 use self::findings::Findings;
 use self::processes::Processes;
-use crate::{Agent, Context, Result, system};
+use crate::{Agent, OperationContext, Result, system};
 
 /// systemd runs each program in this file's directory at shutdown, after it has killed all other
 /// processes.
@@ -41,7 +45,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(4);
 
 /// The agent's collection of coverage and findings. It is inactive until the host starts it.
 #[derive(Default)]
-pub(crate) struct Instrumentation(Mutex<Option<Collectors>>);
+pub(crate) struct InstrumentationCollector(Mutex<Option<Collectors>>);
 
 struct Collectors {
     findings: Findings,
@@ -61,8 +65,8 @@ pub(crate) fn create_directories() -> Result<()> {
     }
     // A program built with gcc adds to counter files that another user may have created. A default
     // ACL overrides the umask, and keeps those files writable for all. These bytes are
-    // `u::rwx,g::rwx,o::rwx` in the kernel's format. Without support for ACLs, a single user still
-    // works.
+    // `u::rwx,g::rwx,o::rwx` in the kernel's format. If the file system has no ACLs, coverage still
+    // works as long as only one user runs the program.
     let entries = [0x01, 0x04, 0x20].into_iter().flat_map(|tag: u32| [tag | 7 << 16, u32::MAX]);
     let acl: Vec<_> = [2].into_iter().chain(entries).flat_map(u32::to_le_bytes).collect();
     let _ = setxattr(
@@ -74,12 +78,12 @@ pub(crate) fn create_directories() -> Result<()> {
     Ok(())
 }
 
-impl Instrumentation {
+impl InstrumentationCollector {
     /// Starts the threads that watch for findings and for the shutdown.
     pub(crate) fn start(
         &'static self,
         agent: &'static Agent,
-        programs: Vec<InstrumentedProgram>,
+        programs: Vec<ProgramWithCounters>,
     ) -> Result<()> {
         let inotify_fd =
             inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK);

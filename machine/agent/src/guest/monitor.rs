@@ -1,6 +1,9 @@
-//! The monitor: the process in a guest that implements watches. A watch observes a place in a
-//! program's code, and reports a hit whenever a thread passes it. The agent relays the host's
-//! requests to the monitor, and the monitor's events to the host.
+//! The monitor: the process in a virtual machine (a *guest*) that implements watches. A *watch* is
+//! a breakpoint that a test script sets on a function or a source line. It reports a *hit* whenever
+//! a thread passes that code. A watch may also *hold* the thread, which keeps it suspended.
+//!
+//! The *agent*, our program that is the guest's init, starts the monitor. The agent relays the
+//! host's requests to the monitor, and the monitor's events to the host.
 //!
 //! The monitor is a separate process because the agent waits for all of its children, and would
 //! consume the ptrace stops of traced threads.
@@ -27,21 +30,21 @@ use std::rc::Rc;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
 use store_agent::monitoring::{MonitorRequest, Watch, WatchEvent, WatchUpdate};
-use store_agent::{Command, Event, MAX_CHUNK_SIZE, Request, Stream};
+use store_agent::{AgentCommand, AgentRequest, Event, MAX_CHUNK_SIZE, Stream};
 
 use self::hits::HitCollector;
-use self::holds::Response;
+use self::holds::MonitorResponse;
 use self::tracer::Tracer;
 use self::uprobes::Uprobes;
-use crate::{Context, Result, connection};
+use crate::{OperationContext, Result, connection};
 
 /// The command-line argument that makes the agent's program run as the monitor.
 pub(crate) const MONITOR_MODE: &str = "monitor";
 /// How often the uprobes' ring buffers are read. The kernel signals a buffer only once it is an
 /// eighth full.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-/// While any watch exists, an update is sent at least this often, because the host learns the
-/// guest's clock from the updates.
+/// While any watch exists, an *update*, which is a batch of hits, is sent at least this often, even
+/// if it is empty. The host learns the guest's clock from the updates.
 const HEARTBEAT_NANOS: u64 = 100_000_000;
 
 struct Monitor {
@@ -81,13 +84,13 @@ impl Monitor {
 
         self.process_events(false)?;
         if has_request {
-            let Request { id, command } =
+            let AgentRequest { id, command } =
                 store_agent::receive(&mut self.socket).context("read a request from the agent")?;
-            let Command::Monitor(request) = command else { return Ok(()) };
+            let AgentCommand::Monitor(request) = command else { return Ok(()) };
             match self.serve(id, request) {
-                Ok(Response::Later) => {}
-                Ok(Response::Done) => self.finish(id, Ok(0))?,
-                Ok(Response::Bytes(bytes)) => {
+                Ok(MonitorResponse::Later) => {}
+                Ok(MonitorResponse::Done) => self.finish(id, Ok(0))?,
+                Ok(MonitorResponse::Bytes(bytes)) => {
                     for bytes in bytes.chunks(MAX_CHUNK_SIZE).map(Vec::from) {
                         self.send(&Event::Output { id, stream: Stream::Stdout, bytes })?;
                     }
@@ -101,7 +104,7 @@ impl Monitor {
         Ok(())
     }
 
-    fn serve(&mut self, id: u32, request: MonitorRequest) -> Result<Response> {
+    fn serve(&mut self, id: u32, request: MonitorRequest) -> Result<MonitorResponse> {
         match request {
             MonitorRequest::Add(watch) => self.add(Rc::from(watch))?,
             MonitorRequest::Remove(watch) => {
@@ -119,7 +122,7 @@ impl Monitor {
                 return self.tracer.serve_hold_request(id, hold, hold_request, &mut self.hits);
             }
         }
-        Ok(Response::Done)
+        Ok(MonitorResponse::Done)
     }
 
     fn add(&mut self, watch: Rc<Watch>) -> Result<()> {
@@ -142,9 +145,9 @@ impl Monitor {
         self.tracer.release(|hold| hold.watch == watch, &mut self.hits);
     }
 
-    /// Collects new hits and sends them, removes the watches that have expired, and answers the
-    /// requests that have completed. Lost hits are counted at each heartbeat, and also whenever
-    /// `is_flush` is set.
+    /// Collects new hits and sends them, removes the one-shot watches that have had their hit, and
+    /// answers the requests that have completed. Lost hits are counted at each heartbeat, and also
+    /// whenever `is_flush` is set.
     fn process_events(&mut self, is_flush: bool) -> Result<()> {
         self.tracer.handle_events(&mut self.hits);
         self.uprobes.drain(&mut self.hits);
@@ -179,9 +182,9 @@ impl Monitor {
         Ok(())
     }
 
-    fn send_update(&mut self, news: Vec<(u32, WatchEvent)>) -> Result<()> {
+    fn send_update(&mut self, events: Vec<(u32, WatchEvent)>) -> Result<()> {
         self.last_update_time = now();
-        self.send(&Event::WatchUpdate(WatchUpdate { now: self.last_update_time, events: news }))
+        self.send(&Event::WatchUpdate(WatchUpdate { now: self.last_update_time, events }))
     }
 
     fn finish(&mut self, id: u32, result: Result<i32>) -> Result<()> {

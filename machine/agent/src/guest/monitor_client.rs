@@ -1,4 +1,7 @@
-//! The agent's connection to the [monitor](crate::monitor), the process that implements watches.
+//! The agent's connection to the [monitor](crate::monitor), the process that implements watches. A
+//! *watch* is a breakpoint that a test script sets in a machine's program. The *agent* is our
+//! program inside each machine, which carries out the host's requests.
+//!
 //! The agent starts the monitor for the first watch, forwards the host's requests to it, and
 //! forwards its events to the host.
 
@@ -10,9 +13,9 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use store_agent::monitoring::MonitorRequest;
-use store_agent::{Command, Event, Request};
+use store_agent::{AgentCommand, AgentRequest, Event};
 
-use crate::{Agent, Context, Result, children, monitor};
+use crate::{Agent, OperationContext, Result, children, monitor};
 
 const MONITOR_KILLED: &str =
     "the process that monitors its watches was killed, which ended all of them";
@@ -42,8 +45,11 @@ impl MonitorClient {
             (None, _) => return Ok(0),
         };
         self.waiting.lock().unwrap().insert(id, sender);
-        store_agent::send(connection, &Request { id, command: Command::Monitor(request) })
-            .map_err(|_| MONITOR_KILLED)?;
+        store_agent::send(
+            connection,
+            &AgentRequest { id, command: AgentCommand::Monitor(request) },
+        )
+        .map_err(|_| MONITOR_KILLED)?;
         drop(socket);
         receiver.recv().map_err(|_| MONITOR_KILLED)?
     }

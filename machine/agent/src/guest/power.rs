@@ -1,5 +1,6 @@
-//! Shuts the machine down cleanly. If systemd is running, it does the work. Otherwise the agent
-//! ends all processes, sends the last coverage dump, and flushes the disks.
+//! Shuts the machine down cleanly. If systemd is running, it does the work. Otherwise the agent,
+//! our program that is then the machine's init, ends all processes, sends the last coverage
+//! counters to the host, and flushes the disks.
 
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -7,7 +8,7 @@ use std::{io, thread};
 use rustix::process::{WaitId, WaitIdOptions};
 use rustix::system::RebootCommand;
 
-use crate::{Agent, Context, Result, system};
+use crate::{Agent, OperationContext, Result, system};
 
 /// How long processes may take to end after each signal.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,6 +1,11 @@
 //! Defines the uprobe tracepoint for one stage of a watch, and decodes the samples that the
 //! tracepoint records. The definition uses the syntax of the kernel's
 //! `Documentation/trace/uprobetracer.rst`.
+//!
+//! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
+//! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
+//! code. A *stage* is a point of a site at which values are read, such as the function's entry or
+//! its return.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,7 +13,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use store_agent::monitoring::{
-    Base, MAX_BLOCK_SIZE, Operand, Point, Site, Stage, ThreadState, ValueSource,
+    Base, MAX_BLOCK_SIZE, Operand, Site, Stage, StagePoint, ThreadState, ValueSource,
 };
 
 /// The kernel's names for the general-purpose registers, in the order of their DWARF numbers.
@@ -22,15 +27,16 @@ const SAMPLE_HEADER_SIZE: usize = 16;
 
 /// The contents of a tracepoint's samples: first the words, and then the blocks.
 pub(super) struct SampleLayout {
-    /// The 64-bit values to record, each as a base and a chain of loads. The intermediate pointers
-    /// of each chain are recorded too, so that a null pointer can be detected.
+    /// The 64-bit values to record, each as a starting value (such as a register) and the offsets
+    /// of a chain of memory loads from there. The intermediate pointers of each chain are recorded
+    /// too, so that a null pointer can be detected.
     words: Vec<(Base, Vec<i64>)>,
     /// The addresses of the strings and arrays to record.
     blocks: Vec<Operand>,
 }
 
 /// The data that a tracepoint recorded at one hit.
-pub(super) struct Sample<'a> {
+pub(super) struct UprobeSample<'a> {
     pub layout: &'a SampleLayout,
     pub data: &'a [u8],
 }
@@ -69,7 +75,7 @@ impl SampleLayout {
         name: &str,
         file: &OwnedFd,
         site: &Site,
-        point: &Point,
+        point: &StagePoint,
     ) -> io::Result<u64> {
         let origin = site.origin();
         let words =
@@ -83,7 +89,7 @@ impl SampleLayout {
             .enumerate()
             .map(|(index, argument)| format!(" a{index}={argument}"));
         let fetches: String = fetches.collect();
-        let Point::At(offsets) = point else { return Err(io::ErrorKind::Unsupported.into()) };
+        let StagePoint::At(offsets) = point else { return Err(io::ErrorKind::Unsupported.into()) };
         // The kernel splits the definition at spaces, which the file's real path could contain.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         for offset in offsets {
@@ -94,7 +100,7 @@ impl SampleLayout {
     }
 }
 
-impl ThreadState for Sample<'_> {
+impl ThreadState for UprobeSample<'_> {
     fn word(&self, base: Base, loads: &[i64]) -> Option<u64> {
         let Self { layout, data } = self;
         match layout.words.iter().position(|word| word.0 == base && word.1 == loads) {
@@ -164,7 +170,7 @@ mod tests {
         let read =
             ValueSource::Word(Word { operand, shift: 0, bits: 64, number: NumberKind::Unsigned });
         let stage = Stage {
-            point: Point::Return,
+            point: StagePoint::Return,
             frame: Operand::new(Base::Zero, 0),
             reads: vec![(0, read.clone())],
         };
@@ -172,7 +178,7 @@ mod tests {
         for (pointer, expected) in [(0x5000, WatchValue::Int(42)), (0, WatchValue::None)] {
             let data = [0, 0, pointer, 42].map(u64::to_le_bytes);
             assert_eq!(
-                read.evaluate(&Sample { layout: &layout, data: data.as_flattened() }),
+                read.evaluate(&UprobeSample { layout: &layout, data: data.as_flattened() }),
                 expected
             );
         }

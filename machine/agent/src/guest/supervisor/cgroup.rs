@@ -1,4 +1,8 @@
-//! Creates and removes a container's control group. systemd does not start unless it owns one.
+//! Creates and removes a container's control group. systemd does not start unless it owns a control
+//! group.
+//!
+//! This code runs in the *supervisor*, which is the process on the host that starts each boot of
+//! one container.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +11,7 @@ use rustix::process::Pid;
 use store_agent::container::IdMapping;
 
 use super::rootfs;
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The files whose owner must change, along with the directory's, to delegate a group. See
 /// cgroups(7).

@@ -1,4 +1,7 @@
 //! Compares two scans of a machine's file tree, and describes each change for the user.
+//!
+//! A *scan* is a tree that records the machine's files at one moment. The root file system is an
+//! overlay: its *lower* layer is read-only, and its *upper* layer has everything that was written.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -92,7 +95,7 @@ fn is_directory(node: &FileNode) -> bool {
 
 fn kind_name(node: &FileNode) -> &'static str {
     match node.contents {
-        Contents::Directory(_) => "folder",
+        Contents::Directory(_) => "directory",
         Contents::Link(_) => "link",
         Contents::Special => "special file",
         _ => "file",
@@ -145,7 +148,7 @@ fn changed_lines(before: &str, now: &str) -> String {
 mod tests {
     use std::collections::BTreeMap;
 
-    use super::super::tree::{Children, CopiedBytes, Metadata};
+    use super::super::tree::{CopiedBytes, DirectoryEntries, Metadata};
     use super::*;
 
     fn node(mode: u32, size: usize, contents: Contents) -> Arc<FileNode> {
@@ -164,7 +167,7 @@ mod tests {
     }
 
     fn directory<const N: usize>(entries: [(&str, Arc<FileNode>); N]) -> Arc<FileNode> {
-        let children = Children::from(entries.map(|(name, node)| (name.into(), node)));
+        let children = DirectoryEntries::from(entries.map(|(name, node)| (name.into(), node)));
         node(libc::S_IFDIR, 0, Contents::Directory(children.into()))
     }
 

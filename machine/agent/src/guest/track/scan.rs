@@ -4,6 +4,8 @@
 //! The root file system is an overlay, so everything that was written is in its upper layer. A scan
 //! therefore enters only the directories that exist in the upper layer or lead to a mount point.
 //! The contents of other directories are read from the lower layer when they are needed.
+//!
+//! `store converge` compares two scans to see which files a configuration script has changed.
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -23,9 +25,10 @@ use rustix::time::ClockId;
 
 use super::facts::Facts;
 use super::tree::{
-    Children, Contents, CopiedBytes, FileNode, Metadata, attributes, hash, in_layer, is_untracked,
+    Contents, CopiedBytes, DirectoryEntries, FileNode, Metadata, attributes, hash, in_layer,
+    is_untracked,
 };
-use crate::{Context, Result};
+use crate::{OperationContext, Result};
 
 /// The limit on the memory that copies of file contents use. A quarter of the machine's RAM is a
 /// second limit.
@@ -42,7 +45,8 @@ pub(super) struct Scanner {
     /// The mount points at the time of the previous scan.
     former_mount_points: Vec<PathBuf>,
     is_first_scan: bool,
-    /// How many bytes the copies of file contents may use. Further files are only hashed.
+    /// How many bytes the copies of file contents may use. The copies serve to show differences and
+    /// to roll files back. Further files are only hashed.
     copy_budget: u64,
 }
 
@@ -85,8 +89,8 @@ impl Scanner {
         let start_time = coarse_time();
         let tree = Metadata::of(CWD, root_path).and_then(scan).context("scan the files")?;
         // The kernel takes file times from the coarse clock. A second change before that clock
-        // advances would leave the times equal, and the next scan would miss it. No event announces
-        // the advance.
+        // advances would leave the times equal, and the next scan would miss it. So this waits for
+        // the clock to advance, and has to poll because no event announces that.
         while coarse_time() == start_time
             && !before.is_some_and(|before| Arc::ptr_eq(before, &tree))
         {
@@ -120,7 +124,7 @@ impl Scanner {
                 let trust_inotify = unchanged.is_some_and(|node| node.is_writable)
                     && !is_near_mount
                     && !is_near(&self.former_mount_points);
-                let empty = Children::new();
+                let empty = DirectoryEntries::new();
                 let old = before.and_then(|node| node.children(path));
                 match (unchanged, self.children(path, old.unwrap_or(&empty), trust_inotify)?) {
                     (Some(unchanged), Cow::Borrowed(_)) => return Ok(unchanged.clone()),
@@ -148,9 +152,9 @@ impl Scanner {
     fn children<'a>(
         &self,
         directory: &Path,
-        before: &'a Children,
+        before: &'a DirectoryEntries,
         trust_inotify: bool,
-    ) -> io::Result<Cow<'a, Children>> {
+    ) -> io::Result<Cow<'a, DirectoryEntries>> {
         // If the watch cannot be added, the scan misses only writes that preserve a file's times.
         let events = WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::MOVED_TO;
         let watch = inotify::add_watch(&self.inotify_fd, directory, events).ok();
@@ -206,7 +210,7 @@ impl Scanner {
 }
 
 /// Lists the tracked entries of a directory that are not in `known`.
-fn new_names(directory: &Path, known: &Children) -> io::Result<Vec<OsString>> {
+fn new_names(directory: &Path, known: &DirectoryEntries) -> io::Result<Vec<OsString>> {
     let names = fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| !known.contains_key(name) && !is_untracked(directory, name));

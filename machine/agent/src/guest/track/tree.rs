@@ -1,5 +1,6 @@
-//! The in-memory tree that holds one scan of a machine's files. Trees are immutable, and
-//! consecutive scans share all nodes that have not changed.
+//! The in-memory tree that holds one scan of a machine's files. A *scan* records the files at one
+//! moment, so that `store converge` can see what a configuration script changes. Trees are
+//! immutable, and consecutive scans share all nodes that have not changed.
 //!
 //! The root file system is an overlay. Its lower layer never changes, so files that are only there
 //! are read on demand. Other files are copied into memory, which allows them to be compared and
@@ -20,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use store_agent::LAYERS_DIR;
 
-/// Paths that are left out of the tree. They are not the machine's own files, or the agent and
+/// Paths that are left out of the tree. They are not the machine's own files, or this program and
 /// systemd write to them constantly.
 const UNTRACKED_PATHS: [&str; 14] = [
     "/dev/block",
@@ -51,7 +52,7 @@ const FLAGS_ATTRIBUTE: &str = "flags";
 static COPIED_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// The entries of a directory, by name.
-pub(super) type Children = BTreeMap<OsString, Arc<FileNode>>;
+pub(super) type DirectoryEntries = BTreeMap<OsString, Arc<FileNode>>;
 
 /// A file, a directory or any other entry of the tree.
 pub(super) struct FileNode {
@@ -59,8 +60,8 @@ pub(super) struct FileNode {
     /// The extended attributes, by name.
     pub attributes: BTreeMap<OsString, Vec<u8>>,
     pub contents: Contents,
-    /// Whether the node is in the overlay's upper layer, or on or above another mount. Otherwise it
-    /// is the lower layer's inode.
+    /// Whether the node is in the overlay's upper layer, or on or above another mount. Otherwise
+    /// the file exists only in the read-only lower layer.
     pub is_writable: bool,
     /// Whether inotify has reported a write since the previous scan, whatever the file's times say.
     pub was_written: bool,
@@ -87,7 +88,7 @@ pub(super) struct Metadata {
 pub(super) enum Contents {
     /// A directory. If it exists only in the lower layer, its entries are read when they are first
     /// needed.
-    Directory(OnceLock<Children>),
+    Directory(OnceLock<DirectoryEntries>),
     /// A symbolic link with this target.
     Link(PathBuf),
     /// A regular file whose contents are in the lower layer.
@@ -122,7 +123,7 @@ impl FileNode {
     }
 
     /// Returns the entries if the node is a directory. `path` is the node's path in the machine.
-    pub(super) fn children(&self, path: &Path) -> Option<&Children> {
+    pub(super) fn children(&self, path: &Path) -> Option<&DirectoryEntries> {
         let Contents::Directory(children) = &self.contents else { return None };
         Some(children.get_or_init(|| {
             let entries = fs::read_dir(in_layer("lower", path)).into_iter().flatten().flatten();
@@ -211,8 +212,8 @@ impl Drop for CopiedBytes {
 
 /// Lists every name in either directory, with the node that each directory has for that name.
 pub(super) fn side_by_side<'a>(
-    left: &'a Children,
-    right: &'a Children,
+    left: &'a DirectoryEntries,
+    right: &'a DirectoryEntries,
 ) -> impl Iterator<Item = (&'a OsString, Option<&'a Arc<FileNode>>, Option<&'a Arc<FileNode>>)> {
     let only_right = right.iter().filter(|(name, _)| !left.contains_key(*name));
     let in_left = left.iter().map(|(name, node)| (name, Some(node), right.get(name)));
