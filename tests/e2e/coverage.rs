@@ -143,7 +143,6 @@ fn lost_and_damaged_counters_are_reported_and_several_specs_are_merged() {
 }
 
 #[test]
-#[ignore = "it takes a minute; run it with scripts/test --all"]
 fn a_sandboxed_systemd_unit_is_counted_until_its_machine_powers_off() {
     let project = sample_project();
     let spec = include_str!("coverage/systemd.nix");
@@ -170,23 +169,37 @@ fn a_rust_program_keeps_its_counts_when_it_is_killed() {
     );
 }
 
+/// Runs `examples/NAME`, and returns the project that holds its result.
+fn run_example(name: &str) -> Project {
+    let project = Project::with_packages();
+    project.copy_example(name);
+    project.fetch();
+    project.store(&["vm"]).succeeds();
+    project
+}
+
+/// Returns whether `function` of the source `file` has run. `tracefile` is relative to
+/// `result/coverage`.
+fn function_ran(project: &Project, tracefile: &str, file: &str, function: &str) -> bool {
+    let counts = counts(project, &format!("result/coverage/{tracefile}"));
+    counts[&(file.into(), format!("FN:{function}"))] > 0
+}
+
 #[test]
-#[ignore = "it builds nginx, memcached and a kernel; run it with scripts/test --all"]
-fn the_coverage_examples_measure_debian_servers_and_the_kernel() {
-    let function_ran = |example: &str, tracefile: &str, file: &str, function: &str| {
-        let project = Project::with_packages();
-        project.copy_example(example);
-        project.fetch();
-        project.store(&["vm"]).succeeds();
-        counts(&project, &format!("result/coverage/{tracefile}"))
-            [&(file.into(), format!("FN:{function}"))]
-            > 0
-    };
+#[ignore = "it takes minutes to build nginx and memcached; run it with scripts/test --all"]
+fn the_coverage_example_measures_debian_servers() {
+    let project = run_example("coverage");
     let proxy_file = "nginx/src/http/modules/ngx_http_proxy_module.c";
     let proxy_handler = "ngx_http_proxy_handler";
-    assert!(function_ran("coverage", "machines/front.info", proxy_file, proxy_handler));
-    assert!(!function_ran("coverage", "machines/back.info", proxy_file, proxy_handler));
-    assert!(function_ran("coverage", "machines/back.info", "memcached/items.c", "do_item_link"));
-    assert!(function_ran("kernel-coverage", "cases/copy.info", "linux/fs/splice.c", "do_tee"));
-    assert!(!function_ran("kernel-coverage", "cases/resize.info", "linux/fs/splice.c", "do_tee"));
+    assert!(function_ran(&project, "machines/front.info", proxy_file, proxy_handler));
+    assert!(!function_ran(&project, "machines/back.info", proxy_file, proxy_handler));
+    assert!(function_ran(&project, "machines/back.info", "memcached/items.c", "do_item_link"));
+}
+
+#[test]
+#[ignore = "it takes many minutes to build a kernel; run it with scripts/test --all"]
+fn the_kernel_coverage_example_measures_each_case() {
+    let project = run_example("kernel-coverage");
+    assert!(function_ran(&project, "cases/copy.info", "linux/fs/splice.c", "do_tee"));
+    assert!(!function_ran(&project, "cases/resize.info", "linux/fs/splice.c", "do_tee"));
 }

@@ -153,7 +153,6 @@ fn a_sandboxed_build_survives_a_kill_anywhere() {
 }
 
 #[test]
-#[ignore = "it takes a minute; run it with scripts/test --all"]
 fn a_store_on_a_guests_disk_survives_power_cuts() {
     let project = Project::with_packages();
     Run::of(project.program("strip").args([STORE, "-o", "program"])).succeeds();

@@ -131,7 +131,6 @@ fn a_generic_function_that_only_another_crate_calls_is_counted() {
 }
 
 #[test]
-#[ignore = "it installs clang; run it with scripts/test --all"]
 fn clang_objects_are_counted_whether_clang_or_gcc_links_them() {
     for linker in ["clang", "gcc"] {
         let script = format!(

@@ -4,7 +4,6 @@
 use super::{counts, counts_at_labels, sample_project};
 
 #[test]
-#[ignore = "it takes a minute; run it with scripts/test --all"]
 fn go_and_rust_programs_are_counted_whether_they_have_exited_or_still_run() {
     let project = sample_project();
     project.write("default.nix", include_str!("outside.nix"));
