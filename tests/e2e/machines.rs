@@ -78,15 +78,6 @@ fn a_script_can_read_the_screen_and_type_keys() {
 }
 
 #[test]
-fn a_kernel_module_built_by_the_spec_is_loaded() {
-    let project = Project::with_packages();
-    project.write("module/Kbuild", include_str!("specs/module/Kbuild"));
-    project.write("module/answer.c", include_str!("specs/module/answer.c"));
-    project.write("default.nix", include_str!("specs/module.nix")).fetch();
-    project.store(&["vm", "--rerun"]).succeeds();
-}
-
-#[test]
 fn eight_guests_reading_their_closure_concurrently_get_correct_hashes() {
     passes(include_str!("specs/hashing.nix"));
 }

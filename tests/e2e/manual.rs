@@ -46,10 +46,8 @@ macro_rules! examples {
 examples! {
     checkout::the_readme_runs_the_example_and_the_tests("README.md#store");
     checkout::the_fuzz_command_names_a_target_and_its_seeds("architecture.md#tests");
-    #[ignore = "it boots four machines with systemd; run it with scripts/test --all"]
     checkout::the_examples_run_together_or_alone("examples.md#examples");
 
-    #[ignore = "it fills an empty store and archives it three times; run it with scripts/test --all"]
     ci::the_workflow_keeps_the_store_and_the_report("ci.md#continuous-integration");
 
     commands::an_edited_comment_reruns_no_test("building.md#what-is-rebuilt");
@@ -65,21 +63,15 @@ examples! {
         "converge.md#configuration-scripts 3",
         "converge.md#findings"
     );
-    #[ignore = "it installs and runs Puppet and Ansible; run it with scripts/test --all"]
     converge::converge_accepts_a_manifest_or_a_playbook("converge.md#configuration-scripts");
-    #[ignore = "it runs Puppet, which installs a package; run it with scripts/test --all"]
     converge::puppet_finds_modules_in_a_directory_and_in_a_package("converge.md#puppet");
 
     language::the_fetchers_get_an_archive_a_commit_and_a_work_tree("language.md#fetching");
     language::an_error_shows_its_position_and_a_suggestion("language.md#errors");
 
-    #[ignore = "it boots two machines with systemd; run it with scripts/test --all"]
     machines::the_web_specs_reach_nginx("README.md#store 2", "tests.md#tests");
-    #[ignore = "it boots two machines with systemd; run it with scripts/test --all"]
     machines::cases_share_their_first_step("cases.md#cases");
-    #[ignore = "it boots a machine with systemd; run it with scripts/test --all"]
     machines::a_debian_service_is_configured_through_etc("nixos.md#nodes");
-    #[ignore = "it installs the kernel's headers; run it with scripts/test --all"]
     machines::a_kernel_module_is_built_and_loaded("machines.md#kernels-and-modules");
     machines::a_nodes_backend_overrides_the_flag("containers.md#containers", "containers.md#containers 2");
     machines::fail_names_the_missing_package("scripts.md#commands");
@@ -99,7 +91,6 @@ examples! {
         "protocol.md#the-script-protocol",
         "pytest.md#other-languages"
     );
-    #[ignore = "it needs pytest from scripts/peers; run it with scripts/test --all"]
     protocol::the_pytest_plugin_installs_and_runs_the_tests(
         "pytest.md#pytest-and-other-test-tools",
         "pytest.md#pytest-and-other-test-tools 2"
@@ -111,14 +102,13 @@ examples! {
         "serve.md#the-cache-server 2"
     );
     sharing::the_server_lets_only_write_tokens_write("serve.md#the-cache-server 3");
-    #[ignore = "it uploads whole root file systems to an S3 server from scripts/peers; run it with scripts/test --all"]
+    #[ignore = "it needs an S3 server from conda-forge; run it with scripts/test --all"]
     sharing::a_laptop_gets_the_pass_from_a_bucket("caches.md#caches");
-    #[ignore = "it uploads whole root file systems to a cluster from scripts/peers; run it with scripts/test --all"]
     sharing::a_test_runs_on_a_cluster_with_tls_and_a_token("remote.md#running-on-a-cluster");
 
     variants::sanitizers_and_a_replacement_change_the_packages("variants.md#variants-and-replacements");
     variants::programs_built_elsewhere_are_measured("coverage.md#programs-built-elsewhere");
-    #[ignore = "it compiles Debian's nginx; run it with scripts/test --all"]
+    #[ignore = "it takes minutes to compile Debian's nginx; run it with scripts/test --all"]
     variants::nginx_is_rebuilt_with_a_patch_a_variant_and_coverage(
         "packages.md#rebuilding-debians-packages",
         "variants.md#your-own-variants",

@@ -62,12 +62,6 @@ fn databases_and_nfs_are_set_up() {
 
 #[test]
 #[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
-fn a_script_can_type_into_a_desktop_and_read_its_screen() {
-    passes(include_str!("specs/desktop.nix"));
-}
-
-#[test]
-#[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
 fn a_machine_boots_from_a_disk_that_it_has_installed() {
     passes(include_str!("specs/installation.nix"));
 }

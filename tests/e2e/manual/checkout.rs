@@ -83,8 +83,8 @@ pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
     assert!(seeds.ends_with(target) && fs::read_dir(project.path(seeds)).unwrap().count() > 0);
 }
 
-/// All twelve examples take a quarter of an hour, and the tests in `examples.rs` run each of them.
-/// So only two examples are real here, and the others are replaced by a spec without machines.
+/// `examples.rs` runs each real example. Here the subject is how the commands find and select the
+/// examples, so each example is replaced by a quick test without machines.
 pub(super) fn the_examples_run_together_or_alone(commands: &Block) {
     let [run_all, run_one] = commands.lines();
     let project = checkout();
@@ -93,13 +93,9 @@ pub(super) fn the_examples_run_together_or_alone(commands: &Block) {
     let names: Vec<String> = serde_json::from_str(&names.succeeds().stdout).unwrap();
     assert_eq!(names.len(), 12);
     for name in &names {
-        if ["empty", "nfs"].contains(&name.as_str()) {
-            copy_example(&project, name);
-            project.write("default.nix", format!("import ./examples/{name}")).fetch();
-        } else {
-            let spec = format!(r#"{{ name = "{name}"; testScript = "pass"; }}"#);
-            project.write(format!("examples/{name}/default.nix"), spec);
-        }
+        let script = format!("with subtest('part of {name}'): pass");
+        let spec = format!(r#"{{ name = "{name}"; testScript = "{script}"; }}"#);
+        project.write(format!("examples/{name}/default.nix"), spec);
     }
 
     let all = project.run_bash(run_all).succeeds();
@@ -109,7 +105,7 @@ pub(super) fn the_examples_run_together_or_alone(commands: &Block) {
     }
     let one = project.run_bash(run_one).succeeds();
     assert_eq!(one.stdout, "nfs: passed (remembered); see result/index.html\n");
-    assert!(project.read("result/junit.xml").contains("it survives a crash of the server"));
+    assert!(project.read("result/junit.xml").contains("part of nfs"));
 }
 
 #[test]

@@ -9,9 +9,11 @@ use super::blocks::Block;
 use crate::machines::passes;
 use crate::support::{Project, nonce};
 
+/// The machines run as containers, in which systemd starts much faster than in an emulated guest.
 pub(super) fn the_web_specs_reach_nginx(in_readme: &Block, in_manual: &Block) {
     for spec in [in_readme, in_manual] {
-        let (project, _) = passes(&spec.text);
+        let project = Project::with_spec(&spec.text);
+        project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
         let log = project.read("result/machines/client/commands.log");
         assert!(log.contains("Welcome to nginx"), "{}: {log}", spec.id());
     }
@@ -35,7 +37,6 @@ pub(super) fn a_debian_service_is_configured_through_etc(spec: &Block) {
 pub(super) fn a_kernel_module_is_built_and_loaded(node: &Block) {
     let project = Project::with_packages();
     project.copy_project("kernel-module");
-    project.copy_from_checkout("tests/e2e/specs/module/answer.c", "module/mine.c");
     project.write("node.nix", &node.text).fetch();
     project.store(&["vm", "--rerun"]).succeeds();
 }

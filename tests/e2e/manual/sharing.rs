@@ -74,11 +74,12 @@ pub(super) fn the_server_lets_only_write_tokens_write(commands: &Block) {
     assert!(project.home().join("cache/store").is_dir() && !project.store_directory.exists());
 }
 
-/// A spec of one machine. Its script is unique, so no store or cache has a result for it.
-fn unique_spec(backend: &str) -> String {
+/// Returns a test of one container, so that QEMU and the kernel need not be uploaded. Its script is
+/// unique, so no store or cache has a result for it.
+fn unique_container_test() -> String {
     format!(
         r#"{{
-          nodes.machine = {{ systemd.enable = false; virtualisation.backend = "{backend}"; }};
+          nodes.machine = {{ systemd.enable = false; virtualisation.backend = "container"; }};
           testScript = "machine.succeed('echo {}')";
         }}"#,
         nonce()
@@ -87,8 +88,7 @@ fn unique_spec(backend: &str) -> String {
 
 pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
     let [in_ci, on_laptop] = commands.lines();
-    // With a container, QEMU and the kernel need not be pushed.
-    let ci = Project::with_spec(&unique_spec("container")).online();
+    let ci = Project::with_spec(&unique_container_test()).online();
     let laptop = Project::empty();
     for file in ["default.nix", "store.lock"] {
         laptop.write(file, ci.read(file));
@@ -113,7 +113,9 @@ pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
 
 pub(super) fn a_test_runs_on_a_cluster_with_tls_and_a_token(commands: &Block) {
     let project = checkout().online();
-    project.write("examples/default.nix", format!("{{ small = {}; }}", unique_spec("qemu")));
+    // The test has no machines, which makes it quick. `remote.rs` runs a guest on a cluster.
+    let tests = format!(r#"{{ small = {{ testScript = "print({})"; }}; }}"#, nonce());
+    project.write("examples/default.nix", tests);
     project.make_certificates();
     let cluster = Casd::start(&project, free_port());
     let gateway = GrpcGateway::start(&project.path("server.pem"), "secret", cluster.port);
