@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::support::{DEAD_MIRROR, Project, Run, STORE, Server, nonce};
+use crate::support::{Project, Run, Server, fixture, nonce};
 
 mod compressed;
 pub(crate) mod local;
@@ -234,18 +234,18 @@ fn a_failed_build_leaves_its_state_for_a_shell() {
 fn fetchurl_tries_each_url_and_shows_the_right_hash() {
     let server =
         Server::new(|path| if path.starts_with("a~1.txt") { Some(b"hello".into()) } else { None });
-    let project = Project::with_packages();
+    let project = Project::empty();
+    fs::copy(&fixture().lock, project.path("store.lock")).unwrap();
     let url = &server.url;
-    let root = project.home().join("root");
     let fetch = |attributes: String| {
         project.write("default.nix", format!("{{ pkgs }}: pkgs.fetchurl {{\n{attributes} }}"));
-        let mut command = project.program(STORE);
-        Run::of(command.arg("build").env("STORE_ROOT", &root).env("STORE_MIRRORS", DEAD_MIRROR))
+        project.store(&["build"])
     };
     let hash = "sha256-LPJNul+wow4m6DsqxbninhsWHlwfp0JecwQzYpOLmCQ=";
-    for missing in ["", r#"hash = "";"#] {
-        fetch(format!(r#"url = "{url}/a~1.txt"; {missing}"#)).fails(1, &["default.nix:2", hash]);
-    }
+    // This first run also shows that the lock file is enough while the mirror is unreachable.
+    fetch(format!(r#"url = "{url}/a~1.txt";"#)).fails(1, &["default.nix:2", hash]);
+    project.copy_package_names();
+    fetch(format!(r#"url = "{url}/a~1.txt"; hash = "";"#)).fails(1, &["default.nix:2", hash]);
     fetch(format!(r#"urls = [ "{url}/x" "{url}/y" ]; hash = "{hash}";"#))
         .fails(1, &["/x: the server answers 404", "/y: the server answers 404"]);
     fetch(format!(r#"hash = "{hash}";"#)).fails(2, &["default.nix:2", "needs a 'url'"]);

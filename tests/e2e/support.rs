@@ -35,6 +35,8 @@ pub(crate) const STORE: &str = env!("CARGO_BIN_EXE_store");
 pub(crate) const NOBODY: u32 = 65534;
 /// The URL of a Debian mirror that refuses every connection.
 pub(crate) const DEAD_MIRROR: &str = "http://127.0.0.1:1/debian";
+/// Where `store` keeps Debian's package lists, relative to a store directory.
+const APT_CACHE: &str = "cache/apt-trixie";
 
 /// A temporary project directory in which a test runs `store`. It is deleted on drop.
 ///
@@ -108,7 +110,23 @@ impl Project {
     /// stays unreachable.
     pub(crate) fn online(mut self) -> Self {
         self.offline = false;
+        // Of the projects with a store of their own, only those from `with_own_base` have this
+        // directory already.
+        let has_used_packages = self.store_directory.join(APT_CACHE).exists();
+        if has_used_packages && self.store_directory != fixture().store_directory {
+            self.copy_package_names();
+        }
         self
+    }
+
+    /// Gives the project's own store, which must exist, the shared store's list of Debian's package
+    /// names. Without that list, every online command that evaluates `pkgs` first spends seconds
+    /// on trying to download it from the unreachable mirror.
+    pub(crate) fn copy_package_names(&self) {
+        let directory = self.store_directory.join(APT_CACHE);
+        fs::create_dir_all(&directory).unwrap();
+        let names = fixture().store_directory.join(APT_CACHE).join("listing");
+        fs::copy(names, directory.join("listing")).unwrap();
     }
 
     /// Returns the home directory, which is the parent of the project directory.

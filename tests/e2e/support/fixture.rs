@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::{Project, Run, STORE};
+use super::{APT_CACHE, Project, Run, STORE};
 
 /// The paths of the shared store, its lock file and the copy of the mirror.
 pub(crate) struct Fixture {
@@ -135,7 +135,7 @@ impl Fixture {
             path
         };
         for list in
-            fs::read_dir(self.store_directory.join("cache/apt-trixie/lists")).unwrap().flatten()
+            fs::read_dir(self.store_directory.join(APT_CACHE).join("lists")).unwrap().flatten()
         {
             if let Some((_, name)) = list.file_name().to_str().unwrap().split_once("_dists_") {
                 let archive = if name.contains("-security") { "debian-security" } else { "debian" };
