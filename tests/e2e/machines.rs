@@ -3,6 +3,8 @@
 //!
 //! Other test modules use this module's helpers to write and run a spec with one machine.
 
+mod watches;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -85,7 +87,8 @@ fn eight_guests_reading_their_closure_concurrently_get_correct_hashes() {
 #[test]
 fn command_output_is_streamed_and_may_be_huge() {
     let project = Project::with_packages();
-    let script = "assert len(machine.succeed('yes | head -c 200M || :')) == 200 << 20\n\
+    // The output is larger than the 64 MiB at which `store` cuts off a log file.
+    let script = "assert len(machine.succeed('yes | head -c 70M || :')) == 70 << 20\n\
                   machine.succeed('echo $((6 * 7)) so far; sleep 1000')";
     spec(&project, "", script);
     let mut store = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();

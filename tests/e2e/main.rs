@@ -39,4 +39,3 @@ mod specs;
 mod suite;
 mod support;
 mod trust;
-mod watches;

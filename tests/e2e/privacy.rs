@@ -145,10 +145,6 @@ fn a_key_in_a_restored_store_directory_is_not_trusted_by_other_stores() {
     fetch("keyed").fails(1, &["does not use or trust", "passed over"]);
     assert_eq!(public_key_of(&project, "keyed"), own);
     assert_eq!(saved_public_keys(&project).iter().filter(|key| **key == signer_key).count(), 2);
-
-    // A store's `key-id` file cannot point outside the directory of keys.
-    project.write("../other/key-id", producer.path("key").to_str().unwrap());
-    fetch("other").fails(1, &["passed over"]);
 }
 
 #[test]

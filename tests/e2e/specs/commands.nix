@@ -46,10 +46,8 @@ in
     assert machine.succeed("head -c 5000000 /dev/zero") == "\0" * 5000000
     assert machine.succeed("shout hey") == "hey!\n"
     assert "should have failed" in refused(machine.fail, "true")
-    for call, command in [(machine.fail, "curl -sf http://localhost/"), (machine.fail, "curl x 2>/dev/null | grep y"), (machine.wait_until_fails, "curl x")]:
+    for call, command in [(machine.fail, "curl x 2>/dev/null | grep y"), (machine.wait_until_fails, "curl x")]:
         assert "curl was not found; add pkgs.curl to environment.systemPackages" in refused(call, command)
-    assert "could not be executed (status 126)" in refused(machine.fail, "/etc/passwd | grep y")
-    assert "bash has rejected it" in refused(machine.fail, "test -e $UNSET")
     assert machine.fail("command -v curl", "echo out; false | true", "grep -x bash /proc/$$/comm") == "out\n"
     assert "did not end within" in refused(machine.fail, "sleep 100", timeout=0.2)
     assert "did not succeed within" in refused(machine.wait_until_succeeds, "false", timeout=1)

@@ -12,8 +12,14 @@ use serde_json::Value;
 use super::goal;
 use crate::support::{Project, Run, third_party_program};
 
-/// The coverage goals. The last applies only to programs that call `reach_error`.
-const GOALS: [&str; 4] = ["DECISIONEDGE", "CONDITIONEDGE", "BASICBLOCKENTRY", "CALL(reach_error)"];
+// The coverage goals, as a property file names them.
+const BRANCHES: &str = "DECISIONEDGE";
+const CONDITIONS: &str = "CONDITIONEDGE";
+const STATEMENTS: &str = "BASICBLOCKENTRY";
+/// This goal applies only to programs that call `reach_error`.
+const ERROR_CALL: &str = "CALL(reach_error)";
+const GOALS: [&str; 4] = [BRANCHES, CONDITIONS, STATEMENTS, ERROR_CALL];
+
 /// The columns of `results.json` that are compared.
 const COLUMNS: [&str; 7] = [
     "id",
@@ -28,28 +34,44 @@ const COLUMNS: [&str; 7] = [
 /// The programs and goals for which TestCov is wrong, so that the results must differ.
 /// `docs/guides/suite.md` gives the reasons.
 const KNOWN_DIFFERENCES: [(&str, &str); 6] = [
-    ("abort.c", GOALS[2]),
-    ("cases.c", GOALS[1]),
-    ("error.c", GOALS[0]),
-    ("error.c", GOALS[2]),
-    ("error.c", GOALS[3]),
-    ("preprocessed.i", GOALS[2]),
+    ("abort.c", STATEMENTS),
+    ("cases.c", CONDITIONS),
+    ("error.c", BRANCHES),
+    ("error.c", STATEMENTS),
+    ("error.c", ERROR_CALL),
+    ("preprocessed.i", STATEMENTS),
 ];
 
 #[test]
-fn each_program_matches_testcov_for_one_goal() {
-    compare_all(|number, goal| goal == [0, 1, 0, 2][number % 4] || goal == 3);
+fn a_sample_of_programs_matches_testcov_for_branches() {
+    compare_all(|number, goal| goal == BRANCHES && is_in_sample(number, goal));
 }
 
 #[test]
-#[ignore = "it takes three minutes; run it with scripts/test --all"]
-fn each_program_matches_testcov_for_every_goal() {
-    compare_all(|_, _| true);
+fn a_sample_of_programs_matches_testcov_for_the_other_goals() {
+    compare_all(|number, goal| goal != BRANCHES && is_in_sample(number, goal));
+}
+
+#[test]
+#[ignore = "it takes minutes; run it with scripts/test --all"]
+fn the_remaining_programs_match_testcov_for_every_goal() {
+    compare_all(|number, goal| !is_in_sample(number, goal));
+}
+
+/// Returns whether the default tests compare the program with index `number` for `goal`. One
+/// comparison takes seconds, so they compare only a sample, which favours the default goal.
+fn is_in_sample(number: usize, goal: &str) -> bool {
+    match goal {
+        BRANCHES => number.is_multiple_of(2),
+        CONDITIONS => number % 8 == 1,
+        STATEMENTS => number % 8 == 3,
+        _ => true,
+    }
 }
 
 /// Compares the two tools on each pair of a program and a goal that `is_chosen` accepts.
-/// `is_chosen` gets the program's index in sorted order, and the goal's index in [`GOALS`].
-fn compare_all(is_chosen: impl Fn(usize, usize) -> bool) {
+/// `is_chosen` gets the program's index in sorted order, and the goal.
+fn compare_all(is_chosen: impl Fn(usize, &str) -> bool) {
     let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/suite/programs");
     let mut programs =
         Vec::from_iter(fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()));
@@ -58,14 +80,17 @@ fn compare_all(is_chosen: impl Fn(usize, usize) -> bool) {
     let mut differences = Vec::new();
     for (number, program) in programs.iter().enumerate() {
         let calls_error = fs::read_to_string(program).unwrap().contains("reach_error");
-        let goal_count = if calls_error { 4 } else { 3 };
-        for goal in (0..goal_count).filter(|goal| is_chosen(number, *goal)) {
+        for (goal_number, goal) in GOALS.into_iter().enumerate() {
+            if !is_chosen(number, goal) || (goal == ERROR_CALL && !calls_error) {
+                continue;
+            }
+            // Vary the architecture and the strategy for reducing the suite from pair to pair.
             let flags = [
-                ["-32", "-64"][(number + goal) % 2],
+                ["-32", "-64"][(number + goal_number) % 2],
                 "--reduction",
                 ["BY_ORDER", "DIFF"][number / 2 % 2],
             ];
-            differences.extend(compare(program, GOALS[goal], &flags));
+            differences.extend(compare(program, goal, &flags));
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n\n"));

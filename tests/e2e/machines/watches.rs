@@ -11,7 +11,7 @@ use crate::support::{Project, Run};
 #[test]
 fn c_cpp_and_rust_programs_can_be_watched_suspended_and_probed() {
     let project = Project::with_packages();
-    project.shell(concat!("cp -R ", env!("CARGO_MANIFEST_DIR"), "/tests/e2e/watches/. ."));
+    project.shell(concat!("cp -R ", env!("CARGO_MANIFEST_DIR"), "/tests/e2e/machines/watches/. ."));
     project.fetch();
     let report = project.store(&["vm", "--json", "--rerun"]).succeeds().json();
 
@@ -42,7 +42,7 @@ fn a_failing_script_reports_and_resumes_suspended_processes() {
 machine.succeed("mkdir /root/made &")
 held.wait(timeout=60)
 machine.succeed("test -e /root/made")"#;
-    crate::machines::spec(&project, "", script);
+    super::spec(&project, "", script);
     project
         .write("input", "machine.wait_for_file('/root/made', timeout=60); print('it went on')\n");
     let input = File::open(project.path("input")).unwrap();
