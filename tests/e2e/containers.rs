@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use crate::machines::{descendants, is_gone, spec};
-use crate::support::{Project, Run, STORE, eventually};
+use crate::support::{Project, Run, STORE, eventually, require_root};
 
 /// The arguments that run a test in containers, ignoring any cached result.
 const VM_IN_CONTAINERS: [&str; 4] = ["vm", "--rerun", "--backend", "container"];
@@ -104,7 +104,7 @@ machine.succeed("test $(ls /sys/class/net | xargs | tr ' ' ,) = eth1,lo", "test 
 
 #[test]
 fn an_unprivileged_user_needs_subordinate_ids_for_more_users_and_a_cgroup_for_systemd() {
-    crate::support::require_root();
+    require_root();
     let project = Project::with_packages();
     let multi_user_spec = r#"{ nodes.machine.users.users.ada.isNormalUser = true; testScript = ''
         machine.succeed("systemctl is-system-running --wait", "su ada -c 'touch ~/mine; ping -c1 machine'")

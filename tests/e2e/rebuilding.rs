@@ -1,10 +1,14 @@
 //! Tests of when `store build` rebuilds, downloads or rereads something, and of the flags that
 //! report on it: `--explain`, `--dry-run` and `--check`.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, SystemTime};
 
-use crate::support::{Project, Run, Server, nonce};
+use crate::support::{Project, Run, Server, eventually, nonce};
 
 /// Creates a project with two derivations. `count` counts the lines of `src/a`, and `show` copies
 /// the count. An edit that keeps the number of lines therefore rebuilds only `count`.
@@ -220,6 +224,16 @@ fn copying_a_directory_with_git_ignored_files_warns() {
     assert!(warning(r#""${./.}""#).contains("(.git, app/.env)"));
 }
 
+/// Returns whether `file` was last changed so long ago that `store` trusts its timestamps. A second
+/// write within one tick of the file system's clock would leave the ctime unchanged. `store` allows
+/// 20 ms for a tick, or 2010 ms if the file system stores no fractions of a second.
+fn has_reliable_ctime(file: &Path) -> bool {
+    let metadata = file.metadata().unwrap();
+    let ctime = Duration::new(metadata.ctime() as u64, metadata.ctime_nsec() as u32);
+    let tick = Duration::from_millis(if metadata.ctime_nsec() == 0 { 2010 } else { 20 });
+    SystemTime::UNIX_EPOCH + ctime + tick < SystemTime::now()
+}
+
 #[test]
 fn an_unchanged_source_is_not_read_again() {
     let project = Project::empty();
@@ -227,9 +241,10 @@ fn an_unchanged_source_is_not_read_again() {
         project.write(format!("src/file{number}"), "old");
     }
     let add_and_count_opens = || {
-        // `store` does not trust the timestamps of a file that was written in the current clock
-        // tick.
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        eventually("the sources' timestamps are reliable", || {
+            let mut files = fs::read_dir(project.path("src")).unwrap();
+            files.all(|file| has_reliable_ctime(&file.unwrap().path()))
+        });
         let script =
             format!("strace -f -o trace -e trace=open,openat '{}' add src", crate::support::STORE);
         (project.shell(&script), project.read("trace").matches("src/file").count())
@@ -239,5 +254,5 @@ fn an_unchanged_source_is_not_read_again() {
     // Change a file's contents, but keep its size and its modification time.
     project.shell("touch -r src/file7 time; printf new 1<> src/file7; touch -r time src/file7");
     let (second, _) = add_and_count_opens();
-    assert_eq!(std::fs::read(format!("{}/file7", second.trim_end())).unwrap(), b"new");
+    assert_eq!(fs::read(format!("{}/file7", second.trim_end())).unwrap(), b"new");
 }

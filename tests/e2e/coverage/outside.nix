@@ -14,5 +14,5 @@
     machine.succeed("${./bin/server} hello; ${./bin/tool} a b")
   '';
   cases.again = "ping()";
-  cases.killed = "ping(); machine.kill_job('server', 'KILL'); machine.sleep(0.5)";
+  cases.killed = "ping(); machine.kill_job('server', 'KILL')";
 }

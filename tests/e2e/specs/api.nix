@@ -49,11 +49,13 @@ in
         threading.Thread(target=lambda: (client.sendall(data), client.shutdown(socket.SHUT_WR))).start()
         assert client.makefile("rb").read() == data
 
-        # The accept that is waiting has reserved its descriptor, and the next accept fails.
+        # Run out of descriptors. The pending accept(2) has already reserved one, so `early` gets
+        # through and the next accept fails. Forwarding must still work for `late`.
         limits, early, late = resource.getrlimit(resource.RLIMIT_NOFILE), socket.socket(), socket.socket()
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         early.connect(("127.0.0.1", 8123))
-        machine.succeed("sleep 0.2")
+        early.sendall(b"?")
+        assert early.recv(1) == b"?"
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         late.settimeout(120)
         late.connect(("127.0.0.1", 8123))
@@ -105,7 +107,7 @@ in
 
         unspoilt.wait()
         with unspoilt:
-            t.assertIn("nothing is spoilt", refused(machine.succeed, "sleep 0.5; touch /tmp/spoilt; sleep 500"))
+            t.assertIn("nothing is spoilt", refused(machine.succeed, "touch /tmp/spoilt; sleep 500"))
 
     with subtest("the console"):
         machine.execute("exec < /dev/ttyS0; stty -echo; read line; echo \"heard $line\" > /dev/console", check_output=False)

@@ -36,6 +36,14 @@ in
             return str(error)
         raise RuntimeError(f"{args} passed")
 
+    def has_exited(job):
+        """Whether the job has ended successfully and will not restart."""
+        try:
+            machine.wait_for_unit(job)
+        except Exception as error:
+            return f"the job {job} has exited" in str(error)
+        return False
+
     assert machine.execute("echo out; echo err >&2; exit 5") == (5, "out\n")
     assert machine.execute("false | true")[0] == 1
     assert machine.execute("kill -9 $$")[0] == 137
@@ -61,10 +69,10 @@ in
 
     assert machine.wait_until_succeeds("grep . /tmp/who") == "nobody me blue\n"
     machine.wait_until_succeeds("test $(cat /tmp/b) -lt $(cat /tmp/a)")
-    machine.wait_until_succeeds("test $(wc -l < /tmp/tries) = 3")
-    machine.succeed("sleep 1; test $(wc -l < /tmp/tries) = 3")
+    retry(lambda _: has_exited("flaky"), timeout=120)
+    machine.succeed("test $(wc -l < /tmp/tries) = 3")
+    retry(lambda _: has_exited("b"), timeout=120)
     machine.wait_for_job("b")
-    assert "the job b has exited" in refused(machine.wait_for_unit, "b")
 
     print("\x1b[31mprinted")
     # Programs are read into pages that have held other programs.

@@ -66,11 +66,14 @@ in
   '';
   cases =
     let
-      # Only the frame that waits in the switch can bring this: TCP's own repeats are cut off.
+      # Leaves the word "first" in a delayed frame in the switch, and then cuts the path so that TCP
+      # cannot retransmit it. So `b` hears the word only if the fork carries the frame.
+      # `wait_for_packet` returns once the switch has queued the frame.
       send = ''
         words.count += 1
-        net.delay(a, b, ms=4000)
-        a.succeed("echo first > /run/say; until grep -q ' 00000006:' /proc/net/tcp; do :; done; sleep 0.1")
+        net.delay(a, b, ms=10000)
+        a.succeed("echo first > /run/say; until grep -q ' 00000006:' /proc/net/tcp; do :; done")
+        net.wait_for_packet(a, b, port=7, protocol="tcp")
         net.heal()
         net.cut(a, b)
         net.partition([paused], [b])

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 
 use super::suite_project;
-use crate::support::{NOBODY, Project, Run, STORE};
+use crate::support::{NOBODY, Project, Run, STORE, require_root};
 
 /// A program whose input, from 1 to 11, selects a way to misbehave. Input 11 checks that earlier
 /// tests left nothing behind. `@` stands for the project directory.
@@ -87,6 +87,7 @@ fn harmful_project() -> Project {
 
 #[test]
 fn a_harmful_program_affects_neither_the_host_nor_the_next_test_for_any_user() {
+    require_root();
     let project = harmful_project();
     assert_contained(&project, |args| project.store(args));
     // Without `--rerun`, the results are cached. Only the test that sleeps runs again, and on a
@@ -98,7 +99,6 @@ fn a_harmful_program_affects_neither_the_host_nor_the_next_test_for_any_user() {
         assert!(counts.iter().any(|count| run.stderr.contains(count)), "{}", run.stderr);
         run
     });
-    crate::support::require_root();
     // Repeat as `nobody`, whose store gets the compiler from a directory cache.
     let cache = format!("file://{}/cache", project.home().display());
     project.store(&["build", "-E", "import <store/suite.nix>"]).succeeds();

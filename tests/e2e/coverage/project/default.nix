@@ -14,7 +14,8 @@ in
   '';
   cases.left = [ (say "left") "pass # 1" ];
   cases.both = [ (say "left") "client.succeed('app right')" ];
-  cases.kill = [ "${say "killed"}; server.sleep(0.5); server.kill_job('app', 'KILL')" ];
+  # Once the program is blocked on its pipe again (state S), it has counted its whole loop.
+  cases.kill = [ "${say "killed"}; server.wait_until_succeeds(\"grep -qs '(app) S' /proc/[0-9]*/stat\"); server.kill_job('app', 'KILL')" ];
   cases.crash = [ "${say "crashed"}; server.crash()" ];
   cases.reboot = [ "server.reboot()" ];
 }

@@ -12,8 +12,9 @@ func main() {
 		return
 	}
 	for {
-		if os.Remove("/run/ping") == nil {
-			fmt.Println("pong") // pinged
+		// The test goes on once the file is gone, so the line has to be counted before that.
+		if _, err := os.Stat("/run/ping"); err == nil {
+			os.Remove("/run/ping") // pinged
 		}
 		time.Sleep(50 * time.Millisecond)
 	}

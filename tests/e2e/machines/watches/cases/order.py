@@ -32,6 +32,7 @@ refused("needs suspend=True", first.events()[0].resume)
 with subtest("a pause does not disturb the order"):
     t.assertEqual(second.wait()["number"], 9)
     two.pause()
+    # The clock of `one` runs on while `two` is paused, so the two clocks drift a second apart.
     one.succeed("sleep 1")
     send(one, 10)
     answers(one, 7)
