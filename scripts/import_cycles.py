@@ -47,12 +47,12 @@ class Crate:
         self.files: dict[ItemPath, Path] = {}
         self.add_module((), root_file, root_file.parent)
 
-    def add_module(self, module: ItemPath, file: Path, folder: Path) -> None:
+    def add_module(self, module: ItemPath, file: Path, directory: Path) -> None:
         self.files[module] = file
         for name in re.findall(r"\bmod (\w+);", read_code(file)):
-            for child in [folder / f"{name}.rs", folder / name / "mod.rs"]:
+            for child in [directory / f"{name}.rs", directory / name / "mod.rs"]:
                 if child.exists() and name != "tests":
-                    self.add_module((*module, name), child, folder / name)
+                    self.add_module((*module, name), child, directory / name)
 
     def imports(self, module: ItemPath) -> Iterator[ItemPath]:
         """Yields the absolute path of each of the crate's items that the module names."""

@@ -39,6 +39,8 @@ fn eval_accepts_files_directories_expressions_and_arguments() {
     project.store(&["evil"]).fails(2, &["eval"]);
 }
 
+/// A spec is the Nix expression that a command takes: a system test for `store vm`, and a
+/// configuration script for `store converge`.
 #[test]
 fn a_spec_given_to_the_wrong_command_suggests_the_right_command() {
     let project = Project::with_packages();
@@ -55,8 +57,8 @@ fn a_spec_given_to_the_wrong_command_suggests_the_right_command() {
     project.store(&["vm", "-j", "0"]).fails(2, &["give a number from 1"]);
 }
 
-/// `store suite` accepts TestCov's single-dash flags, such as `-32`. The same words must reach any
-/// other command unchanged.
+/// `store suite` accepts the single-dash flags of TestCov, the tool that it replaces, such as
+/// `-32`. The same words must reach any other command unchanged.
 #[test]
 fn testcov_flags_are_rewritten_only_for_the_suite_command() {
     let run = Project::with_packages().store(&["run", "--", "echo", "suite", "-32"]);
@@ -98,13 +100,13 @@ fn mount_shows_a_closure_and_unmounts_when_its_process_ends() {
     for (signal, paths, objects) in [(Signal::INT, &["link"][..], 1), (Signal::KILL, &[], 2)] {
         let mut command = project.command(&[&["mount", "mount"], paths].concat());
         let mut mount = command.stderr(Stdio::null()).spawn().unwrap();
-        eventually("it is mounted", || entry_count() == Some(objects));
+        eventually("the store is mounted", || entry_count() == Some(objects));
         let file = mount_point.join(Path::new(shown.trim_end()).file_name().unwrap());
         assert_eq!(fs::read(&file).unwrap(), b"hello");
         assert!(fs::write(&file, "").is_err());
         kill_process(Pid::from_child(&mount), signal).unwrap();
         assert_eq!(mount.wait().unwrap().success(), signal == Signal::INT);
-        eventually("it is unmounted", || entry_count() == Some(0));
+        eventually("the store is unmounted", || entry_count() == Some(0));
     }
 }
 

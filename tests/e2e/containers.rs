@@ -1,5 +1,8 @@
 //! Tests behaviour that is specific to the container backend of `store vm`. `contract.rs` tests the
-//! behaviour that containers share with guests (VMs).
+//! behaviour that containers share with guests (QEMU virtual machines).
+//!
+//! A *spec* is the Nix file that defines a system test: its machines and its Python script. Its
+//! *cases* are scenarios that each continue from the state that the script leaves.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -127,6 +130,8 @@ fn an_unprivileged_user_needs_subordinate_ids_for_more_users_and_a_cgroup_for_sy
         .write("subid", "nobody:200000:65536\n")
         .write("as-user", include_str!("specs/as-user.sh"));
     project.shell("rm result; chown -R nobody: ..");
+    // `privileges` may contain `ids`, for subordinate user IDs, and `cgroup`, for a control group
+    // that the user owns.
     let as_user = |privileges: &str, file: &str| {
         let mut command = project.program("unshare");
         command
@@ -156,6 +161,7 @@ fn killing_store_leaves_no_process_and_no_control_group() {
     let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.any(|line| line.contains("succeed sleep")));
     let processes = descendants(store.id());
+    // A container's control group is named after the ID of one of these processes.
     let groups = || {
         let names =
             processes.iter().flat_map(|pid| ["-o".into(), "-name".into(), format!("store-{pid}")]);
@@ -164,6 +170,6 @@ fn killing_store_leaves_no_process_and_no_control_group() {
     assert_eq!(groups().lines().count(), 1);
     store.kill().unwrap();
     store.wait().unwrap();
-    eventually("its processes are gone", || processes.iter().all(is_gone));
+    eventually("the processes of the test are gone", || processes.iter().all(is_gone));
     assert_eq!(groups(), "");
 }

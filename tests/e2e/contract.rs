@@ -1,6 +1,8 @@
-//! Tests the behaviour that every machine must have, whether it is a QEMU guest or a container.
+//! Tests the behaviour that every machine of a system test must have, on both backends: as a QEMU
+//! guest and as a container.
 //!
-//! Each test runs once on each backend. Most assertions are in the test scripts under `specs/`.
+//! Each test runs once on each backend. Most assertions are in the specs under `specs/`. A *spec*
+//! is the Nix file that defines a system test: its machines and its Python script.
 
 use std::fs;
 
@@ -64,6 +66,8 @@ fn script_calls_work_and_appear_in_the_reports(backend: &str) {
     assert_eq!(project.read("result/copies/new/a"), "one\n");
     let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
     let tests = report["tests"].as_array().unwrap();
+    // The script has eight subtests, and imports one passed JUnit test. A guest runs one more
+    // subtest.
     assert_eq!(
         tests.iter().filter(|test| test["outcome"] == "passed").count(),
         9 + usize::from(backend == "qemu")
@@ -73,8 +77,11 @@ fn script_calls_work_and_appear_in_the_reports(backend: &str) {
     let list_test_cases = "import sys, xml.etree.ElementTree as E\n\
                 for c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), float(c.get('time')) > 0)";
     let cases = Run::of(project.program("python3").args(["-c", list_test_cases])).succeeds().stdout;
-    let own = if backend == "qemu" { "a guest's hardware True\n" } else { "" };
-    assert!(cases.contains(&format!("\npower True\n{own}good <b> True\nlater False\n")), "{cases}");
+    let guest_only = if backend == "qemu" { "a guest's hardware True\n" } else { "" };
+    assert!(
+        cases.contains(&format!("\npower True\n{guest_only}good <b> True\nlater False\n")),
+        "{cases}"
+    );
 }
 
 fn machines_see_only_their_own_network_and_closure(backend: &str) {
@@ -84,8 +91,10 @@ fn machines_see_only_their_own_network_and_closure(backend: &str) {
 fn networks_support_routing_filtering_and_fault_injection(backend: &str) {
     let (project, _) = run_passing_spec(backend, include_str!("specs/routing.nix"));
     let capture = fs::read(project.path("result/network/vlan2.pcap")).unwrap();
+    // A pcap file starts with this magic number.
     assert!(capture.starts_with(b"\xd4\xc3\xb2\xa1"));
-    // The capture must contain the reply to the connection that went through NAT.
+    // The capture must contain the server's reply to the connection that went through NAT. That
+    // reply is the client's address as the server saw it, which is the router's.
     assert!(capture.windows(12).any(|bytes| bytes == b"192.168.2.3\n"));
 }
 

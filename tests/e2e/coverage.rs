@@ -1,5 +1,9 @@
-//! Tests code coverage of real programs that run in guests and under `store run`: counts for each
-//! machine and case, merged results, and lost or damaged counters.
+//! Tests code coverage of real programs that run in virtual machines and under `store run`: counts
+//! for each machine and case, merged results, and lost or damaged counters.
+//!
+//! A *spec* is the Nix file that defines a system test. Its *cases* are scenarios that each
+//! continue from the state that its script leaves. A case is a list of *steps*, and cases that
+//! start with the same steps run them only once.
 //!
 //! Most tests use the sample project in `coverage/project`. Its sources label lines with trailing
 //! comments such as `/* left */`, so that a test can look up a line's count by its label.
@@ -50,22 +54,22 @@ fn counts(project: &Project, tracefile: &str) -> Counts {
     counts
 }
 
-/// Returns, for each of `marks`, the count of the line of `file` that ends in a comment with that
+/// Returns, for each of `labels`, the count of the line of `file` that ends in a comment with that
 /// label. `tracefile` is relative to `result/coverage`.
 fn counts_at_labels<const N: usize>(
     project: &Project,
     tracefile: &str,
     file: &str,
-    marks: [&str; N],
+    labels: [&str; N],
 ) -> [u64; N] {
     let counts = counts(project, &format!("result/coverage/{tracefile}"));
     let text = project.read(file);
-    marks.map(|mark| {
-        let has_mark = |line: &str| line.trim_end_matches(" */").ends_with(&format!(" {mark}"));
-        let line = text.lines().position(has_mark).expect(mark) + 1;
+    labels.map(|label| {
+        let has_label = |line: &str| line.trim_end_matches(" */").ends_with(&format!(" {label}"));
+        let line = text.lines().position(has_label).expect(label) + 1;
         *counts
             .get(&(file.into(), format!("DA:{line}")))
-            .unwrap_or_else(|| panic!("no {mark} in {counts:?}"))
+            .unwrap_or_else(|| panic!("no {label} in {counts:?}"))
     })
 }
 
@@ -98,6 +102,7 @@ fn counts_are_kept_for_each_machine_and_case_and_shared_steps_count_once() {
     assert!(page.contains("#include &#60;limits.h&#62;"), "{page}");
     let full_tracefile = project.read("result/coverage/lcov.info");
 
+    // Change the last step of one case. The counts of the cached steps and cases must be kept.
     project.edit("default.nix", "# 1", &format!("# {}", crate::support::nonce()));
     let resumed =
         vm(&["--fail-under", "99"]).fails(1, &["27 of 29 lines have run, which is under 99%"]);
@@ -106,6 +111,7 @@ fn counts_are_kept_for_each_machine_and_case_and_shared_steps_count_once() {
     );
     assert_eq!(project.read("result/coverage/lcov.info"), full_tracefile);
 
+    // Two runs that divide the cases between them must merge into the same total.
     vm(&["--case", "both", "--case", "crash", "-o", "one"]).succeeds();
     vm(&["--case", "left", "--case", "kill", "--case", "reboot", "-o", "two"]).succeeds();
     project.store(&["coverage", "one", "two"]).succeeds();
@@ -121,8 +127,10 @@ fn lost_and_damaged_counters_are_reported_and_several_specs_are_merged() {
                nodes.m = {{ systemd.enable = false; environment.systemPackages = [ {PACKAGES}.app ]; }}; }}"
         )
     };
+    // `pause` saves the counters, but a sudden power-off loses whatever was counted since.
     let off = "m.execute('app lost; echo o > /proc/sysrq-trigger; sleep 99', check_return=False); m.wait_for_shutdown()";
     project.write("off.nix", spec(&format!("m.succeed('app left'); m.pause(); m.resume(); {off}")));
+    // Keep one good copy of the counter file, and damage three others in different ways.
     let damage_counters = "m.succeed('app right; cd /dev/shm/.store/counters; f=$(ls); cp $f good; cp $f cut; truncate -s 100 cut; \
                  cp $f other; printf x | dd of=other bs=1 seek=20 conv=notrunc; \
                  printf %08d 0 | dd of=$f bs=1 seek=64 conv=notrunc')";

@@ -1,5 +1,7 @@
 //! Tests how `store` gets Debian packages: mirrors, signature checks with the keyring, and the
 //! versions pinned in `store.lock`.
+//!
+//! The *fixture* is the set of packages that all tests share, with a partial copy of the mirror.
 
 use std::fs;
 
@@ -41,17 +43,19 @@ fn a_package_with_the_wrong_hash_is_rejected_and_the_next_mirror_is_tried() {
     let file = fixture().file_of("hello");
     let corrupt_server =
         Server::new(move |path| if path == file { Some(b"not hello".into()) } else { None });
-    let lying = fixture().mirrors(&corrupt_server.url);
+    let corrupt_mirrors = fixture().mirrors(&corrupt_server.url);
     project
-        .store(&["build", HELLO, "--mirrors", &lying])
+        .store(&["build", HELLO, "--mirrors", &corrupt_mirrors])
         .fails(1, &["hash mismatch", "store.lock"]);
     assert_store_verifies(&project.store_directory);
 
-    let empty = fixture().mirrors(&Server::new(|_| None).url);
-    project.store(&["build", HELLO, "--mirrors", &empty]).fails(3, &["404", "lock --update"]);
+    let empty_mirrors = fixture().mirrors(&Server::new(|_| None).url);
+    project
+        .store(&["build", HELLO, "--mirrors", &empty_mirrors])
+        .fails(3, &["404", "lock --update"]);
 
     project
-        .store(&["build", HELLO, "--mirrors", &format!("{lying} {}", live_mirrors())])
+        .store(&["build", HELLO, "--mirrors", &format!("{corrupt_mirrors} {}", live_mirrors())])
         .succeeds();
     assert!(project.path("result/usr/bin/hello").exists());
 }

@@ -1,8 +1,9 @@
 //! Differential tests of the evaluator: `store` and Nix 2.26 evaluate the same expressions. Either
 //! both must fail, or both must print the same bytes and write the same `.drv` files.
 //!
-//! A batch of cases takes four processes. First each implementation's REPL finds out which cases
-//! fail. Then each implementation prints all the other cases as one list.
+//! A *case* is one expression. A batch of cases takes four processes. First each implementation's
+//! REPL finds out which cases fail. Then each implementation prints all the other cases as one
+//! list.
 //!
 //! Nix's store is not physically at `/nix/store` in these tests. That affects the paths and string
 //! contexts of files that Nix reads from its store, so no case depends on them.

@@ -28,8 +28,8 @@ fn write_tree(project: &Project, name: &str, files: usize) {
     project.shell(&format!("ln -s nowhere {name}/link"));
 }
 
-/// Runs `store` with `args` `points` times, and kills each run before a different one of its system
-/// calls that change files. Every run starts from a copy of the store's current state.
+/// Runs `store` with `args` as often as `points` says. Each run is killed just before a different
+/// system call that changes a file. Every run starts from a copy of the store's current state.
 ///
 /// After each kill, the same command must succeed and leave a valid store, and `check_result` must
 /// pass.
@@ -41,7 +41,7 @@ fn check_survives_kills(project: &Project, args: &[&str], points: usize, check_r
     };
     copy(&project.store_directory, &initial_store);
     let calls = kill_at_syscall(&mut project.command(args), usize::MAX);
-    assert!(calls >= points, "it makes only {calls} calls");
+    assert!(calls >= points, "the command makes only {calls} calls that change files");
     for point in kill_points(calls, points) {
         copy(&initial_store, &project.store_directory);
         kill_at_syscall(&mut project.command(args), point);
@@ -62,11 +62,13 @@ fn kill_points(calls: usize, points: usize) -> impl Iterator<Item = usize> {
     (0..points).map(move |part| {
         let start = calls * part / points;
         let end = calls * (part + 1) / points;
+        // Multiplying by a large odd number scatters the offsets within the ranges.
         1 + start + (part.wrapping_mul(0x9e37_79b9) >> 7) % (end - start).max(1)
     })
 }
 
-/// Returns the number of entries in a subdirectory of the store directory.
+/// Returns the number of entries in a subdirectory of the store directory. `store` has the objects,
+/// and `records` has one file of metadata for each object.
 fn count_entries(project: &Project, directory: &str) -> usize {
     fs::read_dir(project.store_directory.join(directory)).unwrap().count()
 }
@@ -205,6 +207,9 @@ fn verify_reports_and_repairs_each_kind_of_damage() {
     let (project, data) = built_project();
     let name = data.file_name().unwrap().to_str().unwrap();
     let text = fs::read(data.join("file")).unwrap();
+    // Each row has a shell command that causes damage, the problem that `store verify` must report,
+    // and whether `store build` notices the damage too. A blob is the hard link in `blobs/` through
+    // which files with equal contents are deduplicated.
     for (harm, problem, stops_builds) in [
         ("chmod u+w $data/file; echo x >> $data/file", "file changed", true),
         ("chmod u+w $data; rm $data/file", "file was removed", true),

@@ -106,7 +106,7 @@ fn a_closure_moves_to_another_store_as_one_file() {
     let closure = |project: &Project| project.store(&["path-info", "-rsS"]).succeeds().stdout;
     assert_eq!(closure(&other), closure(&project));
     assert_store_verifies(&other.store_directory);
-    // The imported output is a cache hit in the other store, which lacks the packages to build it.
+    // The other store lacks the packages to build this output, so only a cache hit can succeed.
     fs::copy(project.path("store.lock"), other.path("store.lock")).unwrap();
     let run =
         other.store(&["--offline", "build", r#"pkgs.writeText "data" "12345678""#]).succeeds();

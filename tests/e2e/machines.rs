@@ -1,7 +1,8 @@
-//! Tests of `store vm` on guests: what a guest can do, and how a failure of the script, the guest
-//! or the host is reported.
+//! Tests of `store vm` on guests (QEMU virtual machines): what a guest can do, and how a failure of
+//! the test script, the guest or the host is reported.
 //!
-//! Other test modules use this module's helpers to write and run a spec with one machine.
+//! A *spec* is the Nix file that defines a system test: its machines and its Python script. Other
+//! test modules use this module's helpers to write and run a spec with one machine.
 
 mod watches;
 
@@ -45,6 +46,7 @@ pub(crate) fn passes(spec: &str) -> (Project, Run) {
 #[test]
 fn crlf_line_endings_do_not_change_the_derivation_of_a_test() {
     let project = Project::with_packages();
+    // Turn two strings of this spec into indented strings that span several lines.
     let spec = include_str!("specs/commands.nix")
         .replace("\"echo alas; exit 3\"", "\'\'\n  exit 3\n \'\'");
     let spec = spec.replace("\"from the store\\n\";", "\'\'\n    a\n\n      b\n  \'\';");
@@ -97,6 +99,7 @@ fn command_output_is_streamed_and_may_be_huge() {
         lines.take_while(|line| !line.ends_with("machine | 42 so far")).count();
     assert_eq!(store.try_wait().unwrap(), None);
     store.kill().and_then(|()| store.wait()).unwrap();
+    // The huge output has millions of lines, and only a few of them may reach the terminal.
     assert!(lines_before_marker < 10_000, "{lines_before_marker}");
 }
 
@@ -251,6 +254,7 @@ fn a_kernel_panic_fails_the_test_even_if_the_script_catches_everything() {
 
 #[test]
 fn a_guest_that_never_boots_times_out() {
+    // The kernel waits for ever for a root device that does not exist.
     let hang = r#"globalTimeout = 5; defaults.boot.kernelParams = [ "rdinit=/none" "root=/dev/none" "rootwait" ];"#;
     run(hang, "start_all()")
         .1
@@ -282,7 +286,7 @@ fn an_interrupt_or_a_kill_leaves_no_processes_or_scratch_files() {
 
         kill_process(Pid::from_child(&store), signal).unwrap();
         assert_eq!(store.wait().unwrap().signal(), Some(signal.as_raw()));
-        eventually("its processes are gone", || processes.iter().all(is_gone));
+        eventually("the processes of the test are gone", || processes.iter().all(is_gone));
         if signal == Signal::KILL {
             // A killed process cannot clean up, so the next command that writes to the store does.
             project.store(&["add", "default.nix"]).succeeds();
@@ -291,7 +295,7 @@ fn an_interrupt_or_a_kill_leaves_no_processes_or_scratch_files() {
             assert!(project.read("result/machines/machine/commands.log").contains("sleep 1000"));
         }
         // The store is shared, so another test's command may still be deleting the directory.
-        eventually("its disk is gone", || !scratch.exists());
+        eventually("the scratch directory is gone", || !scratch.exists());
     }
 }
 

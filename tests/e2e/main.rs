@@ -1,4 +1,7 @@
-//! Runs the `store` command as a user would, on real packages and real guests.
+//! Runs the `store` command as a user would, on real Debian packages and real virtual machines.
+//!
+//! Each module tests one area, with the helpers in `support`. The tests start in alphabetical
+//! order, so a long test should not be near the end of that order, where it would leave cores idle.
 
 mod building;
 mod cases;

@@ -1,9 +1,12 @@
 //! Runs every example in the manual, and checks the manual's links and its generated pages.
 //!
-//! The `examples!` table below says which test runs which fenced code block. The tests read the
-//! blocks from the pages, so they run what a reader would copy. `manual/projects/` has the files that
-//! the examples mention. `manual/stand-ins/` has fake versions of programs such as `sudo` and `ssh`,
-//! which would otherwise change this host or contact another one.
+//! The `examples!` table below says which test runs which fenced code block. It names a block as
+//! `PAGE#HEADING`, followed by a number if the block is not the first under that heading. The tests
+//! read the blocks from the pages, so they run what a reader would copy.
+//!
+//! `manual/projects/` has the files that the examples mention. `manual/stand-ins/` has fake
+//! versions of programs such as `sudo` and `ssh`, which would otherwise change this host or contact
+//! another one.
 
 mod blocks;
 mod checkout;
@@ -117,8 +120,8 @@ examples! {
     );
 }
 
-/// Pages whose blocks need no row in the table. The module `tutorial` runs all of `tutorial.md`, and
-/// the module `references` generates the other pages.
+/// Pages whose blocks need no row in the table. The module `tutorial` runs all of `tutorial.md`,
+/// and the module `references` generates the other pages.
 const TESTED_PAGES: [&str; 5] = ["tutorial.md", "api.md", "flags.md", "library.md", "options.md"];
 
 /// Blocks that hold a diagram, and so have nothing to run.

@@ -216,8 +216,9 @@ fn debug_information_is_kept_unless_stripping_is_enabled() {
     assert!(unstripped != unstripped_shifted && stripped == stripped_shifted);
 }
 
-/// One build script plays both parts. A subshell fails as a build would, and then a fresh shell
-/// loads the saved state from `/build/env-vars`.
+/// A failed build saves its variables and functions in `/build/env-vars`, for a debugging shell to
+/// load. To test that within one build, a subshell fails as a build would, and then a fresh shell
+/// loads the saved state.
 #[test]
 fn a_failed_build_leaves_its_state_for_a_shell() {
     let project = sample_projects();

@@ -1,5 +1,9 @@
 //! Tests that private data stays private: other users of the host cannot read a store, a copy of a
 //! store directory carries no signing key, and a release holds no untracked files.
+//!
+//! Each store has a key with which it signs what it pushes to a binary cache. The key is kept in
+//! the user's state directory. Release 0.1.0 kept it in the store directory, from where `store`
+//! moves it.
 
 use std::os::unix::process::CommandExt;
 
@@ -126,6 +130,7 @@ fn a_key_in_a_restored_store_directory_is_not_trusted_by_other_stores() {
     // This object refers to itself, so `store` accepts it only with a trusted signature.
     let program = store_path_of(&producer.path("result"));
     let fetch = |root| store_at(&project, root, &["fetch", "--substituter", &url, &program]);
+    // Imitates restoring an old backup of a store directory, which includes the signer's key.
     let restore = |root: &str| {
         store_at(&project, root, &["gc"]).succeeds();
         project.write(format!("../{root}/secret-key"), &secret);
@@ -167,6 +172,7 @@ fn a_release_is_made_from_tracked_files_only() {
         echo "echo store 1 # $(cat lib/*)" | install /dev/stdin "$CARGO_TARGET_DIR/dist/store""#;
     project.write("../bin/cargo", cargo).write("../bin/strip", "#!/bin/sh");
     project.shell(r#"chmod +x ~/bin/*; tar -xf "$(PATH=~/bin:$PATH scripts/release)" -C ~"#);
+    // Five tracked files are copied into the archive, and the program embeds the sixth.
     assert_eq!(project.shell("grep -rl tracked ~/store-1-* | wc -l"), "6\n");
     assert_eq!(project.shell("grep -rl private ~/store-1-* || true"), "");
 }

@@ -1,5 +1,6 @@
-//! Tests of the interactive Python prompt of `store vm`, which opens with `-i`, after a failure
-//! with `--debug`, and for a spec that has no test script.
+//! Tests of the interactive Python prompt of `store vm`, from which a user controls the machines of
+//! a system test. The prompt opens with `-i`, after a failure with `--debug`, and when the test's
+//! Nix file (its *spec*) has no test script.
 
 use std::io::Write;
 use std::process::Stdio;

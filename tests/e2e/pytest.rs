@@ -1,5 +1,6 @@
 //! Tests that the pytest plugin in `driver/python` works together with pytest's configuration files
-//! and with other plugins.
+//! and with other plugins. The plugin gives each pytest test its own copy of the virtual machines
+//! that a Nix file (the *spec*) defines.
 
 use crate::machines::spec;
 use crate::support::{Project, Run, STORE, third_party_program};

@@ -133,6 +133,7 @@ fn check_builds_again_and_shows_the_differences() {
     );
     assert_eq!(project.store(&["build", "--check"]).succeeds().work(), ["building show"]);
 
+    // The output of this script differs in every build, in text, bytes, file names and a symlink.
     let script = r"mkdir $out; echo $out > $out/self; r=$(date +%N); printf 'same\n%s\n' $r > $out/text
                    printf '\0ab%s' $r > $out/bytes; touch $out/name-$r; ln -s $r $out/link";
     for expression in [
@@ -194,7 +195,9 @@ fn a_changed_url_with_a_stale_hash_is_fetched_again() {
         );
         let build =
             |file| project.write("default.nix", &text).store(&["build", "--argstr", "file", file]);
+        // Returns the number of requests since the previous call.
         let count = || requests.swap(0, Ordering::Relaxed);
+        // The server's answer is the last part of the URL, and the hash is always that of "v1".
         build("v1").succeeds();
         build("v2").fails(1, &["hash mismatch"]);
         assert_eq!(count(), 2, "{fetch}");

@@ -1,5 +1,8 @@
 //! Tests of the files that `store` writes for people and their tools: the HTML, JUnit and JSON
 //! reports of `store vm`, and the Python type stubs of `store stubs`.
+//!
+//! A *spec* is the Nix file that defines a system test: its machines and its Python script. A *job*
+//! is a background program that the spec runs on a machine.
 
 use crate::machines::run;
 use crate::support::{Project, nonce};

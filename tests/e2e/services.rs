@@ -1,5 +1,7 @@
-//! Tests of machines that run real services under systemd, and of packages from APT repositories
-//! other than Debian's.
+//! Tests of `store vm` with machines that run real services under systemd, and with packages from
+//! APT repositories other than Debian's.
+//!
+//! A *spec* is the Nix file that defines a system test: its machines and its Python script.
 
 use std::fs;
 
@@ -12,8 +14,8 @@ fn the_spec_from_store_init_passes_and_a_failure_shows_the_journal() {
     project.store(&["init"]).succeeds();
     project.store(&["init"]).fails(2, &["there is a default.nix already"]);
     project.fetch();
-    // One run checks both claims. The failing line is added at the end, so the original script has
-    // passed by the time that line runs.
+    // One run checks both the pass and the failure. The failing line is added at the end, so the
+    // original script has passed by the time that line runs.
     let line =
         r#"    server.succeed("echo nonsense > /etc/nginx/nginx.conf; systemctl restart nginx")"#;
     project.edit("default.nix", "  '';\n}", &format!("{line}\n  '';\n}}"));

@@ -1,5 +1,8 @@
 //! Tests of how a spec is evaluated: how its modules merge, and that its mistakes get short,
 //! helpful errors before anything is built.
+//!
+//! A *spec* is the Nix file that defines a system test. Its attribute `nodes` has one NixOS-style
+//! module for each machine.
 
 use crate::support::Project;
 

@@ -1,5 +1,8 @@
-//! Tests of `store suite`, which runs a test suite in Test-Comp's XML format on a C program and
-//! measures its coverage. The command is compatible with TestCov, the competition's own tool.
+//! Tests of `store suite`, which runs a test suite on a C program and measures its coverage.
+//!
+//! The suite is in the XML format of Test-Comp, a competition for test generators. Each test lists
+//! the values that the program's calls of `__VERIFIER_nondet_*` return. A *goal* is something to
+//! cover, such as a branch. The command is compatible with TestCov, the competition's own tool.
 
 mod differential;
 mod isolation;
@@ -22,7 +25,8 @@ fn suite_project(program: &str, tests: &[&str]) -> Project {
     project
 }
 
-/// Returns the contents of a property file that asks to cover `edges`.
+/// Returns the contents of a property file, which `--goal` takes. `edges` is Test-Comp's name for
+/// the kind of goal, such as `DECISIONEDGE` for branches.
 fn goal(edges: &str) -> String {
     format!("COVER( init(main()), FQL(COVER EDGES(@{edges})) )\n")
 }
@@ -73,6 +77,7 @@ const SIX_INPUT_PROGRAM: &str = "int main(void) { int r = 0; for (int i = 0; i <
 #[test]
 fn the_output_has_testcovs_format_and_an_added_test_is_the_only_one_executed() {
     let tests = ["0 1 0 0 0 0", "0 1 1 1 1 0", "1 1 1 0 0 0", "0 0 0 1 1 1"];
+    // The unique number keeps the results of an earlier test run from being cache hits.
     let project = suite_project(
         &format!("{SIX_INPUT_PROGRAM} long long unique = {}LL;", nonce() % (1 << 60)),
         &tests,
@@ -199,6 +204,7 @@ fn every_input_type_accepts_every_kind_of_literal() {
         &format!("int main(void) {{ {} {string} }}", lines.collect::<String>()),
         &[&inputs, "1 1 nonsense"],
     );
+    // The last run uses cached results, and has to repeat the warning.
     for bits in ["-32", "-64", "-64"] {
         let run = project.suite(&[bits]).succeeds();
         assert_eq!(project.column("Returncode"), [0, -6], "{bits}");

@@ -2,6 +2,9 @@
 //!
 //! A test creates a [`Project`], which is a temporary directory with a store directory and a home
 //! directory. It runs the `store` binary there, and checks the resulting [`Run`].
+//!
+//! Installing Debian packages is slow, so most tests use one *shared store*, which [`fixture()`]
+//! prepares and which also lasts from one test run to the next.
 
 mod fixture;
 mod gateway;
@@ -65,18 +68,13 @@ impl Project {
     pub(crate) fn empty() -> Self {
         let home = tempfile::Builder::new().prefix("store test é ").tempdir().unwrap();
         fs::set_permissions(home.path(), fs::Permissions::from_mode(0o755)).unwrap();
-        let folder = home.path().canonicalize().unwrap().join("project");
-        fs::create_dir(&folder).unwrap();
-        Self {
-            store_directory: folder.with_file_name("root"),
-            home,
-            directory: folder,
-            offline: false,
-        }
+        let directory = home.path().canonicalize().unwrap().join("project");
+        fs::create_dir(&directory).unwrap();
+        Self { store_directory: directory.with_file_name("root"), home, directory, offline: false }
     }
 
-    /// Creates an offline project that uses the shared store, which holds the Debian packages of
-    /// the fixture. The project gets a `store.lock` that pins those packages.
+    /// Creates an offline project that uses the shared store, which holds the Debian packages that
+    /// `support/packages.nix` names. The project gets a `store.lock` that pins those packages.
     pub(crate) fn with_packages() -> Self {
         let mut project = Self::empty();
         fs::copy(&fixture().lock, project.path("store.lock")).unwrap();
@@ -95,8 +93,8 @@ impl Project {
         let mut copy = Command::new("cp");
         Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.store_directory))
             .succeeds();
-        // A record's modification time says when its object was last used, so each test needs real
-        // copies of the records.
+        // A record is the file that holds a store object's metadata. Its modification time says
+        // when the object was last used, so each test needs real copies of the records.
         let records = fixture::base_store().join("records");
         let mut copy = Command::new("cp");
         Run::of(
@@ -302,7 +300,7 @@ impl Run {
     }
 
     /// Returns the names of the objects that were fetched from binary caches. Panics if the command
-    /// did any other work, apart from getting a list of packages.
+    /// did any other work, apart from downloading Debian's list of packages.
     #[track_caller]
     pub(crate) fn fetched(&self) -> Vec<&str> {
         let work = self.work().into_iter().filter(|line| !line.ends_with("list of packages"));
@@ -335,7 +333,7 @@ pub(crate) fn nonce() -> u128 {
 pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(120), "it never came true that {what}");
+        assert!(start.elapsed() < Duration::from_secs(120), "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

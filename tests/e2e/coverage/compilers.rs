@@ -88,6 +88,7 @@ fn code_under_a_line_directive_that_names_a_missing_file_is_counted() {
 fn a_threshold_is_not_met_while_a_package_is_missing_from_the_total() {
     let project = sample_project();
     let app = format!("{PACKAGES}.app");
+    // This package compiles nothing, so it has no lines that could be counted.
     let other = r#"pkgs.runCommandCC "other" { } "mkdir $out""#;
     let run = ["run", "-p", &app, "-p", other, "--coverage", "app,other", "app", "left"];
     project.store(&run).fails(0, &["other: nothing of it is measured"]);

@@ -1,4 +1,4 @@
-# Go and Rust, as the user has built them.
+# Measures the coverage of a Go and a Rust program that outside.rs has compiled and instrumented itself.
 {
   nodes.machine = {
     systemd.enable = false;

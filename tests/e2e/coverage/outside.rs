@@ -1,5 +1,5 @@
-//! Tests coverage of programs that were instrumented outside the store. A spec lists such programs
-//! in the machine option `coverage.objects`.
+//! Tests coverage of programs that were instrumented outside the store. The Nix file of a system
+//! test (its *spec*) lists such programs in the machine option `coverage.objects`.
 
 use super::{counts, counts_at_labels, sample_project};
 

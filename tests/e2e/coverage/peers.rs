@@ -2,7 +2,7 @@
 
 use super::{Counts, PACKAGES, counts, counts_at_labels, sample_project};
 
-/// `shapes.cc` is compiled twice: by the coverage variant, and by hand as GCC's manual describes.
+/// `shapes.cc` is compiled twice: by `store run --coverage`, and by hand as GCC's manual describes.
 /// gcov and lcov then read the counter files of both builds.
 #[test]
 fn counts_match_gcov_and_lcov() {

@@ -1,4 +1,5 @@
-# The unit has another user and its own /tmp and /dev, and ends only when the machine shuts down.
+# Measures the coverage of a systemd unit whose counters are hard to reach. The unit runs as another
+# user, has its own /tmp and /dev, and runs its last command only while the machine shuts down.
 { pkgs, ... }:
 let
   inherit (import ./packages.nix { inherit pkgs; }) app;

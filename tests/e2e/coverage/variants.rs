@@ -18,11 +18,11 @@ fn a_variant_changes_its_dependants_and_no_other_package() {
     project.edit("lib/word.c", "return 0;", &format!("return 0 * {}U;", nonce() as u32));
     let plain = output_path(&project, "app", &[]);
     let app = format!("{PACKAGES}.app");
-    let outlook =
+    let plan =
         project.store(&[&["build", &app, "--dry-run"], &flags[..]].concat()).succeeds().stdout;
     assert!(
-        outlook.starts_with("would build libword-1 (debug)\nwould build app-2.0, unless"),
-        "{outlook}"
+        plan.starts_with("would build libword-1 (debug)\nwould build app-2.0, unless"),
+        "{plan}"
     );
 
     let graph = project.store(&[&["graph", "--json"], &flags[..]].concat()).succeeds().json();
@@ -45,9 +45,9 @@ fn a_variant_in_an_imported_module_applies_to_the_specs_own_packages() {
     project.edit("lib/word.c", "return 0;", &format!("return 0 * {}U;", nonce() as u32));
     let import = r#"imports = [ { variants.debug = [ "libword" ]; } ]; nodes.client"#;
     project.edit("default.nix", "  nodes.client", import);
-    let outlook = project.store(&["vm", "--dry-run"]).succeeds().stdout;
-    assert!(outlook.contains("would build libword-1 (debug)\n"), "{outlook}");
-    assert!(!outlook.contains("would build libword-1\n"), "{outlook}");
+    let plan = project.store(&["vm", "--dry-run"]).succeeds().stdout;
+    assert!(plan.contains("would build libword-1 (debug)\n"), "{plan}");
+    assert!(!plan.contains("would build libword-1\n"), "{plan}");
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn unknown_packages_and_invalid_variants_are_rejected() {
         .store(&["run", "-p", "hello", "--coverage", "curl", "true"])
         .fails(2, &["Debian's: hello"]);
     project.edit("default.nix", "  nodes.client", "variants.coverage = \"app\"; nodes.client");
-    project.store(&["vm"]).fails(2, &["default.nix:9: a variant is a list of names"]);
+    project.store(&["vm"]).fails(2, &["default.nix:12: a variant is a list of names"]);
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use crate::support::{Project, Run};
 
-/// Lists the files that `lib.cleanSource` keeps of `folder`, a Nix path expression. The list is one
-/// sorted line, and omits names that start with `.git`.
-fn cleaned_files(project: &Project, folder: &str) -> String {
-    let expression = format!(r#"baseNameOf (lib.cleanSource {folder})"#);
+/// Lists the files that `lib.cleanSource` keeps of `directory`, a Nix path expression. The list is
+/// one sorted line, and omits names that start with `.git`.
+fn cleaned_files(project: &Project, directory: &str) -> String {
+    let expression = format!(r#"baseNameOf (lib.cleanSource {directory})"#);
     let name = project.store(&["eval", "--raw", "-E", &expression]).succeeds().stdout;
     project.shell(&format!(
         r#"cd "$STORE_ROOT/store/{name}"; find . -type f ! -name '.git*' | sort | xargs"#

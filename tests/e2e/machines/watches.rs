@@ -1,7 +1,10 @@
-//! Tests of the script calls that inspect programs in a running guest: listing their functions, and
-//! setting watches and probes on them.
+//! Tests of the calls with which a test script inspects the programs in a running virtual machine.
 //!
-//! Most assertions are in the Python cases in `watches/cases`, and the programs are in
+//! A *watch* reports each time that a program reaches a function or a line, and can suspend the
+//! process there. A *probe* evaluates an expression in a suspended process. A script can also list
+//! a program's functions.
+//!
+//! Most assertions are in the Python files in `watches/cases`. The watched programs are in
 //! `watches/src`.
 
 use std::fs::File;

@@ -56,14 +56,15 @@ impl Block {
         })
     }
 
-    /// Wraps a block of bare Nix attributes into a module that a spec can import.
+    /// Wraps a block of bare Nix attributes into a module that a system test can import.
     pub(super) fn as_module(&self) -> String {
         format!("{{ pkgs, ... }}: {{\n{}}}\n", self.text)
     }
 }
 
 /// Replaces placeholders in an example, such as the names of outside services. Panics if a
-/// placeholder is absent, so that an edited example fails here instead of contacting a real service.
+/// placeholder is absent, so that an edited example fails here instead of contacting a real
+/// service.
 #[track_caller]
 pub(super) fn substitute(text: &str, replacements: &[(&str, &str)]) -> String {
     let mut text = text.to_owned();

@@ -1,5 +1,9 @@
 //! Tests the manual's commands that a reader types in a checkout of this repository, and the
 //! command that installs the release archive.
+//!
+//! A *stand-in* is a script from `stand-ins/` that takes the place of a real program. A *spec* is
+//! the Nix file that defines a system test. `manual.rs` says which code blocks each function
+//! receives.
 
 use std::fs;
 use std::path::Path;

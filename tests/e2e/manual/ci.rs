@@ -13,6 +13,7 @@ use crate::support::{Project, Run, STORE, Server, fixture};
 
 pub(super) fn the_workflow_keeps_the_store_and_the_report(workflow: &Block) {
     let mut service = CiService::new(&workflow.text);
+    // Returns the Nix file of a system test whose only machine runs `command`.
     let spec = |command: &str| {
         format!(
             r#"{{ nodes.machine.systemd.enable = false; testScript = "machine.succeed('{command}')"; }}"#
@@ -118,7 +119,8 @@ impl CiService {
 
     /// Runs a `run:` step.
     fn run_script(&self, runner: &Project, script: &Value) -> Run {
-        // The step must use the `store` that the workflow installs, with the default store directory.
+        // The step must use the `store` that the workflow installs, with the default store
+        // directory. So remove the wrapper that `Project::bash` puts on the PATH.
         let script = format!(
             "exec 2>&1; rm ~/bin/store; PATH=$PATH:~/usr/local/bin\n{}",
             self.expand(script)

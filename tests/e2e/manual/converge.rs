@@ -1,5 +1,7 @@
-//! Tests the examples in `docs/guides/converge.md`. `manual.rs` says which code blocks each function
-//! receives.
+//! Tests the examples in `docs/guides/converge.md`. `store converge` checks that a configuration
+//! script brings a machine to a state in which running any of its actions again changes nothing.
+//!
+//! `manual.rs` says which code blocks each function receives.
 
 use super::blocks::Block;
 use super::output::{assert_shows, assert_shows_json};

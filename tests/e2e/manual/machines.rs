@@ -1,4 +1,7 @@
-//! Tests the manual's examples of specs, machine options and test scripts, on real machines.
+//! Tests the manual's examples of machine options, test scripts and whole specs, on real machines.
+//! A *spec* is the Nix file that defines a system test. The example's other files are in
+//! `projects/`.
+//!
 //! `manual.rs` says which code blocks each function receives.
 
 use std::fs;
@@ -46,7 +49,7 @@ pub(super) fn a_nodes_backend_overrides_the_flag(command: &Block, options: &Bloc
     project.copy_project("backends");
     project.edit("default.nix", "NONCE", &nonce().to_string());
     project.write("backends.nix", options.as_module()).fetch();
-    // Each node saves its kernel command line. Only a container has the same one as the host.
+    // Each machine saves its kernel command line. Only a container has the host's command line.
     let host = fs::read_to_string("/proc/cmdline").unwrap();
     let on_the_hosts_kernel = || {
         ["client", "server", "other"].map(|node| project.read(&format!("result/{node}")) == host)
@@ -58,6 +61,7 @@ pub(super) fn a_nodes_backend_overrides_the_flag(command: &Block, options: &Bloc
 }
 
 pub(super) fn fail_names_the_missing_package(message: &Block) {
+    // The error message on the page quotes the command that has failed.
     let command = message.text.split('`').nth(1).unwrap();
     let project = Project::with_spec(&format!(
         r#"{{ nodes.client.systemd.enable = false; testScript = "client.fail('{command}')"; }}"#

@@ -1,6 +1,6 @@
 //! Tests the manual's examples of `store forks`, which gives each client its own copy of a running
-//! network. One test speaks the JSON protocol directly, and the other uses the pytest plugin. Both
-//! run on `examples/greet`.
+//! network of virtual machines. One test speaks the JSON protocol directly, and the other uses the
+//! pytest plugin. Both run on `examples/greet`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,7 @@ use crate::support::{Daemon, Project, Run, third_party_program};
 pub(super) fn a_fork_answers_as_the_transcripts_show(messages: &Block, transcript: &Block) {
     let project = Project::with_packages();
     project.copy_example("greet");
-    // Run the test once first, because a cold start could exceed the timeout of `Daemon::until`.
+    // Run the test once first, because a cold start could exceed the timeout of `wait_until`.
     project.store(&["vm"]).succeeds();
     let mut forks = Daemon::start(&mut project.command(&["forks"]), project.path("forks.log"));
     let socket = |forks: &Daemon| {
@@ -23,7 +23,7 @@ pub(super) fn a_fork_answers_as_the_transcripts_show(messages: &Block, transcrip
             log.split_inclusive('\n').find(|line| line.starts_with('/') && line.ends_with('\n'));
         line.map(|line| line.trim_end().to_owned())
     };
-    forks.wait_until("it prints its socket", |forks| socket(forks).is_some());
+    forks.wait_until("the command prints its socket", |forks| socket(forks).is_some());
     let connection = UnixStream::connect(socket(&forks).unwrap()).unwrap();
     let mut answers = BufReader::new(&connection).lines();
     let mut check = |request: &str, shown: &str| {

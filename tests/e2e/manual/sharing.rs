@@ -1,5 +1,6 @@
 //! Tests the manual's examples that involve another host: exports, binary caches and remote
-//! execution. Every server runs on loopback. `manual.rs` says which code blocks each function receives.
+//! execution. Every server runs on loopback. `manual.rs` says which code blocks each function
+//! receives.
 
 use std::fs;
 
@@ -34,14 +35,15 @@ pub(super) fn the_server_accepts_a_push_with_its_generated_token(serve: &Block, 
     let project = Project::with_own_base().online();
     let port = free_port();
     let built = project.store(&["build", r#"pkgs.writeText "pushed" "text""#]).succeeds().path();
-    // The page uses the default port. That port may be taken on this host, so a free one replaces it.
+    // The page uses the default port. That port may be taken on this host, so a free one replaces
+    // it.
     let default_address = "127.0.0.1:8420";
     let address = format!("127.0.0.1:{port}");
     assert!(project.store(&["serve", "--help"]).succeeds().stdout.contains(default_address));
     let [serve] = serve.lines();
     let mut serve = project.bash(&format!("{serve} --listen {address}"));
     let mut server = Daemon::start(&mut serve, project.path("log"));
-    server.wait_until("it prints its URL", |server| server.output().contains(&address));
+    server.wait_until("the server prints its URL", |server| server.output().contains(&address));
 
     let served = project.home().join(".local/share/store-server/store");
     let served = served.join(built.file_name().unwrap());

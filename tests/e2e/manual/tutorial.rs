@@ -16,6 +16,8 @@ fn the_tutorial_works_as_written() {
     for block in Block::all().iter().filter(|block| block.page == "tutorial.md") {
         match block.info.split_once(' ') {
             Some(("diff", file)) => {
+                // The text before the change lacks the `+` lines, and the text after it the `-`
+                // lines.
                 let without = |sign| {
                     let lines = block.text.lines().filter(|line| !line.starts_with(sign));
                     lines.map(|line| format!("{}\n", &line[1..])).collect::<String>()

@@ -1,5 +1,7 @@
-//! Tests the manual's examples of variants, of rebuilt Debian packages and of coverage. `manual.rs`
-//! says which code blocks each function receives.
+//! Tests the manual's examples of variants, of rebuilt Debian packages and of coverage. A *variant*
+//! is another way to build a package, for example with a sanitizer.
+//!
+//! `manual.rs` says which code blocks each function receives.
 
 use std::process::Command;
 

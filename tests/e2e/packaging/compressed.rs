@@ -12,7 +12,7 @@ use crate::support::{Project, assert_store_verifies};
 const REBUILD_NOTICE: &str = "is built again";
 
 /// Returns the `/nix/store/…` path of the object that the symlink `link` points to.
-fn logical(project: &Project, link: &str) -> String {
+fn store_path(project: &Project, link: &str) -> String {
     crate::sharing::store_path_of(&project.path(link))
 }
 
@@ -32,8 +32,10 @@ fn a_gzipped_self_reference_is_correct_after_build_import_and_substitution() {
           gzip -9n $man/page
         ''"#;
     project.write("default.nix", expression);
+    // Checks that the compressed page names the package's real path, and that the other path on the
+    // page is in the package's closure.
     let check = |project: &Project| {
-        let out = logical(project, "result");
+        let out = store_path(project, "result");
         let man = project.read("result/plain");
         let man = man.strip_prefix(&format!("{out} /nix/store/")).unwrap().trim();
         let page = project.shell(&format!(r#"zcat "$STORE_ROOT/store/{man}/page.gz" | tail -1"#));
@@ -44,7 +46,7 @@ fn a_gzipped_self_reference_is_correct_after_build_import_and_substitution() {
     };
     project.store(&["build"]).fails(0, &[REBUILD_NOTICE, "$man/page.gz names $out"]);
     check(&project);
-    let first = logical(&project, "result");
+    let first = store_path(&project, "result");
     assert_eq!(project.store(&["build"]).succeeds().stderr, "");
     assert!(!project.store(&["build", "--check"]).succeeds().stderr.contains(REBUILD_NOTICE));
 
@@ -63,14 +65,14 @@ fn a_gzipped_self_reference_is_correct_after_build_import_and_substitution() {
 
     // The next version of the package is built only once, and gets a different path.
     let run = project.store(&["build", "--argstr", "salt", "2"]).succeeds();
-    assert!(!run.stderr.contains(REBUILD_NOTICE) && logical(&project, "result") != first);
+    assert!(!run.stderr.contains(REBUILD_NOTICE) && store_path(&project, "result") != first);
     check(&project);
 
     // Without a compressed self-reference, equal contents get equal paths again, regardless of
     // earlier builds.
     let [first_path, second_path] = ["3", "4"].map(|salt| {
         project.store(&["build", "--arg", "packs", "false", "--argstr", "salt", salt]).succeeds();
-        logical(&project, "result")
+        store_path(&project, "result")
     });
     assert_eq!(first_path, second_path);
 }
@@ -84,7 +86,7 @@ fn self_references_in_zip_and_deb_archives_are_correct_with_valid_checksums() {
               mkdir -p $out p/DEBIAN; (seq 999; echo $out) >p/text; {script}''"#
         );
         project.store(&["build", "-E", &expression]).succeeds();
-        format!("\n{}\n", logical(&project, "result"))
+        format!("\n{}\n", store_path(&project, "result"))
     };
     for method in ["ZIP_DEFLATED", "ZIP_STORED"] {
         let script = format!(
@@ -121,7 +123,7 @@ fn compressed_files_without_self_references_keep_a_package_content_addressed() {
     let [first_path, second_path] = ["1", "2"].map(|salt| {
         let run = project.store(&["build", "--argstr", "salt", salt]).succeeds();
         assert!(!run.stderr.contains(REBUILD_NOTICE));
-        logical(&project, "result")
+        store_path(&project, "result")
     });
     assert_eq!(first_path, second_path);
     assert!(closure(&project, "result").contains("-data\n"));

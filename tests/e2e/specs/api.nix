@@ -1,4 +1,5 @@
-# The calls that need neither systemd, a screen nor a second machine.
+# Tests the calls of a test script that need neither systemd, a screen nor a second machine.
+# contract.rs runs it on a guest and on a container. A job is a background program on the machine.
 { pkgs, lib, ... }:
 let
   folder = pkgs.runCommand "folder" { } "mkdir -p $out/sub; echo one >$out/sub/a; install /dev/null $out/run; ln -s sub/a $out/link";
@@ -130,6 +131,7 @@ in
         t.assertEqual(machine.succeed("cat /root/file /root/farewell"), "written\nbye\n")
         machine.fail("test -e /run/old")
         machine.succeed("touch /run/old")
+        # This calls reboot(2) directly. The command 0x1234567 restarts, and 0x4321fedc powers off.
         reboot = "perl -e 'syscall 169, 0xfee1dead, 0x28121969, %s, 0'; sleep 99"
         machine.execute(reboot % "0x1234567", check_return=False)
         machine.fail("test -e /run/old")

@@ -1,13 +1,16 @@
-# Runs a command as nobody. The first argument may give that user `ids` and a `cgroup`.
-# It is run in a mount namespace of its own, so the host's files stay as they are.
+# Usage: as-user PRIVILEGES COMMAND…
+#
+# Runs COMMAND as the user nobody. If PRIVILEGES contains `ids`, that user gets the subordinate IDs in
+# the file ./subid. If it contains `cgroup`, the user gets a control group of its own.
+# The caller runs this script in a new mount namespace, so the host's files stay as they are.
 set -e
-powers=$1
+privileges=$1
 shift
-case $powers in *ids*)
+case $privileges in *ids*)
     mount --bind subid /etc/subuid
     mount --bind subid /etc/subgid
 esac
-case $powers in *cgroup*)
+case $privileges in *cgroup*)
     own=$(findmnt -nft cgroup2 -o target)$(sed -n 's/^0:://p' /proc/self/cgroup)
     group=$own/user-$$
     mkdir "$group"

@@ -1,3 +1,5 @@
+# Tests how a script runs commands on a machine, and the machine's environment, files in /etc and jobs
+# (background programs). contract.rs runs it on a guest and on a container.
 { pkgs, lib, ... }:
 let
   note = pkgs.writeText "note" "from the store\n";
@@ -75,7 +77,8 @@ in
     machine.wait_for_job("b")
 
     print("\x1b[31mprinted")
-    # Programs are read into pages that have held other programs.
+    # Dropping the page cache makes the guest read each program into memory pages that held another
+    # program before. Every program must still run.
     programs = "find sed tar grep perl awk gzip diff ls sort dpkg"
     if "${nodes.machine.virtualisation.backend}" == "qemu":
         machine.succeed(f"for _ in 1 2 3; do for it in {programs}; do echo 3 >/proc/sys/vm/drop_caches; $it --version >/dev/null 2>&1 || test $? = 2; done; done")

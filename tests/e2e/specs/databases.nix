@@ -1,3 +1,4 @@
+# Tests the options that set up PostgreSQL, MariaDB and NFS.
 { pkgs, ... }:
 {
   nodes.server = {

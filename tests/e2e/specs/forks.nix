@@ -1,4 +1,7 @@
-# What a fork has to carry. Each case makes the same checks, and then spoils all that they look at.
+# Tests that a fork copies the whole state of a test: memory, disks, frames in flight, network faults
+# and the script's variables. Each case is a scenario that runs in its own fork, after `testScript`.
+# The cases `one` and `two` make the same checks, and overwrite what they have checked. If the forks
+# shared any state, the second case to run would fail.
 { lib, ... }:
 let
   check = ''
@@ -61,7 +64,7 @@ in
     page = fetch()
     a.succeed("mkfifo /run/say; exec 3> /dev/tcp/b/7 4<> /run/say; cat <&4 >&3 &")
     paused.pause()
-    # This request stays in the agent's socket.
+    # The paused machine cannot read this request, so the request is still in a socket at the fork.
     assert paused.execute("true", timeout=0.2)[0] == 124
   '';
   cases =
@@ -71,7 +74,7 @@ in
       # `wait_for_packet` returns once the switch has queued the frame.
       send = ''
         words.count += 1
-        net.delay(a, b, ms=10000)
+        net.delay(a, b, ms=4000)
         a.succeed("echo first > /run/say; until grep -q ' 00000006:' /proc/net/tcp; do :; done")
         net.wait_for_packet(a, b, port=7, protocol="tcp")
         net.heal()

@@ -1,3 +1,4 @@
+# Tests that eight guests can read the same store files at the same time, and get the right contents.
 { pkgs, lib, ... }:
 let
   data = pkgs.runCommand "data" { } ''

@@ -1,3 +1,4 @@
+# Tests that a hundred machines on one network can all ping each other. It is meant for containers.
 { pkgs, lib, ... }:
 {
   nodes = lib.genAttrs (map (number: "n${toString number}") (lib.range 1 100)) (_: {

@@ -1,4 +1,4 @@
-# A machine copies its own system to an empty disk, and then boots from that, through GRUB.
+# A machine copies its own system to an empty disk, and then boots from that disk through GRUB.
 { pkgs, ... }:
 let
   boot = pkgs.runCommand "boot" { nativeBuildInputs = [ pkgs.linux-image-cloud-amd64 ]; } ''

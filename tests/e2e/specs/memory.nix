@@ -1,4 +1,5 @@
-# It is meant to fail, at its last line.
+# Tests a guest that runs out of memory. The last line of the script is meant to fail, so that
+# machines.rs can check the error message.
 {
   nodes.machine = {
     systemd.enable = false;
@@ -12,7 +13,8 @@
         machine.succeed("for _ in 1 2 3; do cat /usr/bin/{bash,perl,tar} /usr/lib/*/libcrypto.so* >/dev/null; done")
         machine.succeed("read pid </run/pid; kill $pid")
 
-    # Left to itself, the kernel kills such a program in time only by chance.
+    # The kernel alone may thrash for a long time before it kills such a program. The agent that
+    # `store` runs in the guest has to notice the thrashing, and trigger the OOM killer.
     hog = "perl -e 'push @a, q(x) x 1e4 while 1'"
     t.assertEqual(machine.execute(hog, timeout=120)[0], 137)
     machine.succeed(f"{hog} # the last", timeout=120)

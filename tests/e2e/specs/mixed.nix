@@ -1,3 +1,5 @@
+# Tests that a container (`box`) and a QEMU guest can share one network. It is run with
+# `--backend container`.
 { pkgs, ... }:
 {
   defaults = {

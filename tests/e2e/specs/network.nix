@@ -1,3 +1,4 @@
+# Tests that a machine reaches only the machines on its own VLANs, and sees only its own store objects.
 { pkgs, ... }:
 {
   defaults = {

@@ -1,3 +1,5 @@
+# Three derivations whose output paths must equal those that Nix gives them, in nix-paths.txt: an
+# input-addressed one, a content-addressed one, and one that depends on the content-addressed one.
 let
   make = name: script: more: derivation ({ inherit name; system = "x86_64-linux"; builder = "/bin/sh"; args = [ "-c" script ]; PATH = "/usr/bin"; } // more);
   plain = make "plain" "echo plain > $out" { };

@@ -1,5 +1,5 @@
-# Packages that are not simply Debian's, and those that the script installs. The test has made the
-# folder `repository`, which it has signed with `key.asc`, and the files `mine-*.deb`.
+# Tests packages from another APT repository and from local files, and packages that the script installs
+# with apt. packages.sh has made the directory `repository`, its public key `key.asc`, and `mine-*.deb`.
 { pkgs, ... }:
 {
   repositories = [ "deb [signed-by=${./key.asc}] @URL@ ./" ];

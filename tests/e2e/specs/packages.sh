@@ -1,4 +1,6 @@
-# Makes what packages.nix needs, in the current folder.
+# Makes the packages, the APT repository and the keys that packages.nix needs, in the current directory.
+
+# package NAME VERSION DEPENDS PROGRAM POSTINST FILE: builds FILE. PROGRAM and POSTINST are shell code.
 package() {
     mkdir -p tree/DEBIAN tree/usr/bin
     printf 'Package: %s\nVersion: %s\nArchitecture: all\nMaintainer: -\nDescription: -\nDepends: %s\n' \

@@ -1,3 +1,4 @@
+# Tests that a machine's root file system looks like a normal installation of Debian.
 { pkgs, lib, ... }:
 {
   nodes.machine = {
@@ -12,7 +13,8 @@
     check("cut -d. -f1 /etc/debian_version", "13")
     check("dpkg --audit; dpkg --verify", "")
 
-    # Owners, modes, hard links and capabilities come from the table.
+    # A store object cannot hold owners, special modes, hard links or capabilities. `store` keeps them
+    # in a separate table, and has to apply that table in the machine.
     check("stat -c '%a %U:%G' /etc/shadow /usr/bin/su /usr/bin/chage /tmp /root | xargs",
           "640 root:shadow 4755 root:root 2755 root:shadow 1777 root:root 700 root:root")
     machine.succeed("test /usr/bin/perl -ef /usr/bin/perl5.*")
@@ -23,7 +25,7 @@
     check("readlink /etc/alternatives/awk", "/usr/bin/mawk")
     machine.fail("test -e /usr/sbin/policy-rc.d -o -e /.store")
 
-    # Python takes its caches as they are: it reads them, and writes none.
+    # Python accepts the installed .pyc files as up to date, and writes no new ones.
     log = machine.succeed("python3 -v -c 'import json, argparse, email.message' 2>&1")
     assert "argparse.cpython-313.pyc matches" in log and "stale" not in log and "# created" not in log, log
     check("find /usr /etc -name '*.pyc' -newermt @2", "")

@@ -1,7 +1,8 @@
-# Two VLANs with a router between them, and what can go wrong on the way.
+# Tests routing, NAT and a firewall on two VLANs with a router between them, and then the network
+# faults that a script can inject.
 { pkgs, lib, ... }:
 let
-  # Not every host's kernel has 802.1Q.
+  # Only guests get a tagged VLAN. A container uses the host's kernel, which may lack 802.1Q.
   tagged = address: { config, ... }: {
     networking = lib.mkIf (config.virtualisation.backend == "qemu") {
       vlans.tagged = { id = 7; interface = "eth1"; };

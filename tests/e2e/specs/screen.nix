@@ -1,4 +1,5 @@
-# The script's use of the screen is what gives the machine one.
+# Tests reading a guest's screen and typing on its keyboard. No option turns on the graphics card:
+# the guest gets one because the script uses the screen.
 { pkgs, ... }:
 {
   enableOCR = true;

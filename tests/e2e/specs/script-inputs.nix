@@ -1,4 +1,4 @@
-# No option of the machine names a package.
+# Tests that a package is installed even if only the script, and no option of the machine, names it.
 { pkgs, ... }:
 let
   probe = pkgs.writeShellScript "probe" "${pkgs.curl}/bin/curl --version";

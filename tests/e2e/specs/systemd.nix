@@ -1,4 +1,5 @@
-# Units, users and packages' services, under systemd.
+# Tests a machine with systemd: its units, its jobs (background programs, which become units), its users,
+# and services from Debian's packages. contract.rs runs it on a guest and on a container.
 { pkgs, lib, ... }:
 let
   key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIOMqqnkVzrm0SdG6UOoqKLsabgH5C9okWi0dh2l9GKJl ada";
@@ -76,7 +77,8 @@ in
 
     machine.wait_for_unit("multi-user.target")
     machine.wait_for_unit("network-online.target")
-    # Until the first command, the agent answers from the journal alone.
+    # Until the script runs its first command, the agent that `store` runs in the machine learns a
+    # unit's state from the journal alone. So this check has to come before any command.
     t.assertIn("has exited; it has Type=forking", refused(machine.wait_for_unit, "childless"))
 
     with subtest("units"):

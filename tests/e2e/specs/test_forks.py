@@ -1,3 +1,8 @@
+"""Tests of the pytest plugin, which gives each test its own copy of the prepared machines.
+
+python.rs runs this file as test_it.py, and checks each outcome. The last three tests must not pass.
+"""
+
 import socket
 
 import pytest

@@ -1,5 +1,6 @@
 //! Runs the same programs and suites through TestCov 3.7 and through `store suite`, both without
-//! isolation, and compares their results.
+//! isolation, and compares their results. Both tools run a test suite from the Test-Comp
+//! competition on a C program, and measure a kind of coverage that is called the *goal*.
 //!
 //! The programs are in `suite/programs`. The first line of each lists its tests' inputs, with `|`
 //! between tests. TestCov uses the host's gcc, lcov and clang-tidy.
@@ -96,8 +97,8 @@ fn compare_all(is_chosen: impl Fn(usize, &str) -> bool) {
     assert!(differences.is_empty(), "{}", differences.join("\n\n"));
 }
 
-/// Runs both tools on one program with one goal. Returns a description if the results differ
-/// unexpectedly, or if they agree although [`KNOWN_DIFFERENCES`] lists the pair.
+/// Runs both tools on one program with the goal `edges`. Returns a description if the results
+/// differ unexpectedly, or if they agree although [`KNOWN_DIFFERENCES`] lists the pair.
 fn compare(program: &Path, edges: &str, flags: &[&str]) -> Option<String> {
     let project = Project::with_packages();
     let name = program.file_name().unwrap().to_str().unwrap();
@@ -112,13 +113,13 @@ fn compare(program: &Path, edges: &str, flags: &[&str]) -> Option<String> {
         &["--no-isolation", "--no-plots", "--goal", "goal.prp", "--test-suite", "suite.zip", name],
     ]
     .concat();
-    let figures = |run: Run| {
+    let results = |run: Run| {
         if run.status != Some(0) {
             return run.stderr;
         }
         let summary = run.stdout;
         let columns = COLUMNS.map(|column| project.column(column));
-        // Python writes some whole numbers with a point, and some without.
+        // Python writes some whole numbers with a decimal point, and some without.
         let columns = columns.map(|column| {
             Vec::from_iter(
                 column.iter().map(|value| value.as_f64().map_or(value.clone(), Value::from)),
@@ -137,8 +138,8 @@ fn compare(program: &Path, edges: &str, flags: &[&str]) -> Option<String> {
         "output/results.json",
         fs::read(ascii_directory.path().join("output/results.json")).unwrap_or_default(),
     );
-    let theirs = figures(run);
-    let ours = figures(project.store(&[&["suite"], &args[..]].concat()));
+    let theirs = results(run);
+    let ours = results(project.store(&[&["suite"], &args[..]].concat()));
     let is_known = KNOWN_DIFFERENCES.contains(&(name, edges));
     let differs = ours != theirs;
     if differs == is_known {

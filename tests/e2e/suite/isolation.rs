@@ -1,4 +1,6 @@
-//! Tests that the sandbox of `store suite` contains a program that misbehaves.
+//! Tests that the sandbox of `store suite` contains a program that misbehaves. `store suite` runs a
+//! C program once for each test in a suite, and `next()` in the program reads the test's next
+//! input.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -70,6 +72,8 @@ fn assert_contained(project: &Project, run: impl Fn(&[&str]) -> Run) {
         "exit",
     ];
     assert_eq!(project.column("Termination"), terminations);
+    // Input 2 changed no file, input 8 could write only four files of 1 MiB, and input 11 found
+    // nothing left behind.
     let codes = project.column("Returncode");
     assert_eq!([&codes[1], &codes[7], &codes[10]], [0, 4, 0]);
     assert!(project.column("Memory used (byte)")[4].as_u64().unwrap() > 100 << 20);
@@ -90,8 +94,8 @@ fn a_harmful_program_affects_neither_the_host_nor_the_next_test_for_any_user() {
     require_root();
     let project = harmful_project();
     assert_contained(&project, |args| project.store(args));
-    // Without `--rerun`, the results are cached. Only the test that sleeps runs again, and on a
-    // busy host also the test that spins.
+    // Without `--rerun`, the results are cached. A test that ran out of wall-clock time is not
+    // cached, so input 4 (which sleeps) runs again. On a busy host, so does input 3 (which spins).
     assert_contained(&project, |args| {
         let again = Vec::from_iter(args.iter().copied().filter(|arg| *arg != "--rerun"));
         let run = project.store(&again);
@@ -99,7 +103,7 @@ fn a_harmful_program_affects_neither_the_host_nor_the_next_test_for_any_user() {
         assert!(counts.iter().any(|count| run.stderr.contains(count)), "{}", run.stderr);
         run
     });
-    // Repeat as `nobody`, whose store gets the compiler from a directory cache.
+    // Repeat as `nobody`, whose store gets the compiler from a binary cache in a directory.
     let cache = format!("file://{}/cache", project.home().display());
     project.store(&["build", "-E", "import <store/suite.nix>"]).succeeds();
     project.store(&["push", &cache, "result"]).succeeds();

@@ -1,5 +1,6 @@
 //! Tests how `store suite` reads a zipped test suite, with the XML that real test generators write
-//! and with malformed or hostile files.
+//! and with malformed or hostile files. A suite has one XML file for each test, which lists the
+//! inputs for one run of a C program.
 
 use std::fs::File;
 use std::io::Write;

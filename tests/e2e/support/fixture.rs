@@ -1,4 +1,4 @@
-//! The Debian packages that the tests use.
+//! Prepares the fixture, which is the set of Debian packages that the tests use.
 //!
 //! The packages in `packages.nix` are downloaded once, from the mirror that `store` finds on this
 //! host, into a shared store under `target/`. The tests themselves run offline, or against a
@@ -29,12 +29,13 @@ pub(crate) fn fixture() -> &'static Fixture {
     FIXTURE.as_ref().unwrap_or_else(|problem| panic!("cannot get Debian's packages:\n{problem}"))
 }
 
-/// Builds `packages.nix` and copies the mirror, unless a recent run has done so. The error is the
-/// standard error of the failed build.
+/// Builds `packages.nix` and copies the mirror, unless a recent test run has done so. The error is
+/// the standard error of the failed build.
 fn prepare() -> Result<Fixture, String> {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixture");
-    let [root, project, mirror] = ["root", "project", "mirror"].map(|name| directory.join(name));
-    let fixture = Fixture { store_directory: root, lock: project.join("store.lock"), mirror };
+    let [store_directory, project, mirror] =
+        ["root", "project", "mirror"].map(|name| directory.join(name));
+    let fixture = Fixture { store_directory, lock: project.join("store.lock"), mirror };
     store_core::files::create_directory(&directory).unwrap();
     let _guard = store_core::files::lock(&directory.join("guard")).unwrap();
 
@@ -68,8 +69,8 @@ fn prepare() -> Result<Fixture, String> {
 }
 
 impl Project {
-    /// Like [`Self::with_packages`], but also writes `spec` to `default.nix` and downloads the
-    /// packages that the spec needs.
+    /// Like [`Self::with_packages`], but also writes `spec`, the Nix definition of a system test,
+    /// to `default.nix`. Downloads the packages that the test needs.
     pub(crate) fn with_spec(spec: &str) -> Self {
         let project = Self::with_packages();
         project.write("default.nix", spec).fetch();
@@ -84,6 +85,8 @@ impl Project {
 
     /// Like [`Self::fetch`], with extra flags for `store build`.
     pub(crate) fn fetch_with(&self, flags: &[&str]) {
+        // This derivation depends on all inputs of the test, but does not run the test. A spec with
+        // `variants` (other builds of some packages) needs a package set that has those variants.
         let inputs = r#"let
               spec = lib.callPackageWith pkgs (lib.toFunction (import ./default.nix)) { };
               own = import <store> { variants = spec.variants or { }; };

@@ -68,7 +68,8 @@ impl GrpcGateway {
 }
 
 impl Proxy {
-    /// Forwards an authorised request over a new connection to the backend, and refuses any other.
+    /// Forwards an authorised request over a new connection to the backend, and refuses any
+    /// request that lacks the token.
     async fn forward(
         self: Arc<Self>,
         request: Request<Incoming>,

@@ -1,6 +1,8 @@
-# Every set of Debian packages that the tests use. They run offline, so nothing else can be had.
+# The sets of Debian packages that are installed into the shared store before any test runs. The tests
+# run offline, so a test that needs another set has to download it first, with `Project::fetch`.
 { pkgs, ... }:
 let
+  # Makes `store` install a root file system that has `packages`.
   rootWith = packages: pkgs.runCommand "root" { nativeBuildInputs = packages; } "touch $out";
 in
 with pkgs;

@@ -21,7 +21,8 @@ pub(crate) struct Daemon {
 
 /// Returns the path of a third-party program, and installs the program first if necessary.
 ///
-/// `path` starts with `python` or `conda`, which are the two sources that `scripts/peers` has.
+/// `path` starts with `python` or `conda`, for a program that `scripts/peers` installs from
+/// PyPI or from conda-forge.
 pub(crate) fn third_party_program(path: &str) -> PathBuf {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
     let source = path.split('/').next().unwrap();
@@ -34,6 +35,7 @@ pub(crate) fn third_party_program(path: &str) -> PathBuf {
 pub(crate) fn free_port() -> u16 {
     static RETURNED_PORTS: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
     // The kernel's ephemeral ports start at 32768, so other tests' sockets cannot take these.
+    // Each test process starts in one of 100 ranges of 200 ports, chosen by its process ID.
     let start = 10_000 + (std::process::id() % 100) as u16 * 200;
     let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
     (start..).filter(|port| RETURNED_PORTS.lock().unwrap().insert(*port)).find(is_free).unwrap()
@@ -66,14 +68,14 @@ impl Daemon {
             if condition(self) {
                 return true;
             }
-            assert!(!has_ended, "it has ended before {what}:\n{}", self.output());
+            assert!(!has_ended, "the process exited before {what}:\n{}", self.output());
             false
         });
     }
 
     /// Waits until `port` on loopback accepts connections.
     pub(crate) fn listening(mut self, port: u16) -> Self {
-        self.wait_until("it listens", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
+        self.wait_until("the server listens", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
         self
     }
 
@@ -84,7 +86,7 @@ impl Daemon {
 
     /// Waits for the process to exit. Returns its exit code, or `None` if a signal killed it.
     pub(crate) fn status(&mut self) -> Option<i32> {
-        eventually("it ends", || self.child.try_wait().unwrap().is_some());
+        eventually("the process exits", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().code()
     }
 }
@@ -97,7 +99,7 @@ impl Drop for Daemon {
         }
         if std::thread::panicking() {
             eprintln!(
-                "{} ends:{}",
+                "the end of {}:{}",
                 self.log.display(),
                 store_builder::log_tail(self.output().as_bytes())
             );
@@ -130,7 +132,7 @@ impl Project {
                 .find(|line| line.starts_with("http://") && line.ends_with('\n'))
                 .map(|line| line.trim().to_owned())
         };
-        daemon.wait_until("it serves", |server| printed_url(server).is_some());
+        daemon.wait_until("the server prints its URL", |server| printed_url(server).is_some());
         let url = printed_url(&daemon).unwrap();
         (daemon, url)
     }

@@ -78,7 +78,7 @@ impl Server {
 /// Returns a TLS server configuration for the certificate and private key in the PEM file
 /// `identity`.
 pub(crate) fn tls_settings(identity: &Path) -> Arc<ServerConfig> {
-    #[expect(deprecated, reason = "it is the one that the product is built with")]
+    #[expect(deprecated, reason = "`store` itself is built with this provider")]
     let cryptography = Arc::new(rustls::crypto::ring::default_provider());
     let chain = vec![CertificateDer::from_pem_file(identity).unwrap()];
     let key = PrivateKeyDer::from_pem_file(identity).unwrap();

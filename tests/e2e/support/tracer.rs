@@ -58,7 +58,10 @@ pub(crate) fn kill_at_syscall(command: &mut Command, kill_at: usize) -> usize {
             assert_ne!(thread, -1);
             if !libc::WIFSTOPPED(status) {
                 if thread == child {
-                    assert!(count >= kill_at || status == 0, "it failed by itself: {command:?}");
+                    assert!(
+                        count >= kill_at || status == 0,
+                        "the command failed without being killed: {command:?}"
+                    );
                     return count;
                 }
                 continue;

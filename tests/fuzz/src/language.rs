@@ -1,5 +1,5 @@
 //! Fuzz targets for the Nix evaluator's parsers. Each returns whether the input was accepted. The
-//! evaluator runs on a host that has no files, no store and no network.
+//! evaluator reaches the outside world through an [`EvalHost`], which here refuses every request.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

@@ -36,7 +36,8 @@ pub const TARGETS: [(&str, Target); 21] = [
     ("watch", watch::plan),
 ];
 
-/// Decodes an event from a guest's agent, and checks that it survives a round trip.
+/// Decodes an event from the agent, which is the program that serves the host's requests inside a
+/// virtual machine. Checks that it survives a round trip.
 fn agent(mut bytes: &[u8]) -> bool {
     let Ok(event) = receive::<Event>(&mut bytes) else { return false };
     let mut frame = Vec::new();

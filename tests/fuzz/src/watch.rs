@@ -1,5 +1,6 @@
 //! The fuzz target for reading a binary's symbols and DWARF, and for planning a watch on that
-//! binary.
+//! binary. A watch reports each time that a program reaches a *place* (a function or a line), along
+//! with the values of some expressions (its *captures*).
 
 use store_watch::{Binary, WatchRequest};
 

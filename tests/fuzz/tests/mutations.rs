@@ -30,7 +30,7 @@ fn mutation() -> impl Strategy<Value = Mutation> {
 }
 
 fn mutate(bytes: &mut Vec<u8>, mutation: &Mutation) {
-    // Archives are mostly padding, so skip the positions inside runs of zeros.
+    // Archives are mostly padding, so skip each position that ends a run of eight zero bytes.
     let positions: Vec<_> =
         (0..bytes.len()).filter(|at| bytes[at.saturating_sub(7)..=*at] != [0; 8]).collect();
     let range_at = |at: &Index, length: usize| {

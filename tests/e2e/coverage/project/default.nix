@@ -1,3 +1,6 @@
+# The sample system test. The program `app` on `server` reads words from a pipe, and each word runs
+# the line of lib/word.c that has that word as its label. `say` sends a word and waits until it is
+# handled. coverage/variants.rs expects `nodes.client` on line 12, and coverage.rs edits the `pass` step.
 { pkgs, ... }:
 let
   inherit (import ./packages.nix { inherit pkgs; }) app;

@@ -1,3 +1,4 @@
+# The sample packages whose coverage the tests measure: a C library and its program, C++ and Rust.
 { pkgs }:
 rec {
   libword = pkgs.mkDerivation { pname = "libword"; version = "1"; src = ./lib; };
@@ -11,6 +12,7 @@ rec {
   tool = pkgs.mkDerivation {
     name = "tool";
     src = ./tool;
+    # Only cargo is needed. This longer list reuses a root file system from support/packages.nix.
     nativeBuildInputs = with pkgs; [ autoconf automake cargo cmake libtool meson pkgconf unzip zlib1g-dev zstd ];
   };
 }

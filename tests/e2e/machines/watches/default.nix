@@ -1,3 +1,5 @@
+# Tests watches, which report or suspend a program when it reaches a function or a line. script.py runs
+# first. Each file in cases/ then runs in its own fork of the machines, with script.py's variables.
 { pkgs, ... }:
 let
   programs = import ./programs.nix { inherit pkgs; };

@@ -1,10 +1,10 @@
-# Each program with and without optimisation.
+# Builds the watched programs. A name that ends in 0 or 2 gives the program's optimisation level.
 { pkgs }:
 with pkgs;
 mkDerivation {
   name = "programs";
   src = ./src;
-  # Those that the other tests have.
+  # Only cargo's rustc is needed. This longer list reuses a root file system from support/packages.nix.
   nativeBuildInputs = [ autoconf automake cargo cmake libtool meson pkgconf unzip zlib1g-dev zstd ];
   buildCommand = ''
     mkdir -p $out/bin $out/lib; cd $src

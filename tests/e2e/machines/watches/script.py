@@ -1,3 +1,5 @@
+# The set-up that all files in cases/ share. `one` and `two` are the machines. Each runs the program
+# `shop0`, which reads requests from /run/in and writes its answers to /run/out.
 import re
 from pathlib import Path
 
@@ -29,7 +31,7 @@ start_all()
 for node in machines:
     node.wait_for_file("/run/out")
 
-# Each case gets these from a snapshot, the second with its process held.
+# Each case inherits these two watches through a snapshot. The process on `two` stays suspended.
 inherited = one.watch(
     "shop0", "push", capture=["item->name:string"], condition="queue->state == BROKEN"
 )

@@ -1,7 +1,9 @@
-# A project for each build system. Each of the first four links the library of the one before.
+# A project for each build system. `two`, `three` and `four` each link the library of the project
+# before them.
 { pkgs, ... }:
 rec {
-  # All get the same tools, so that they share the root that support/packages.nix has.
+  # All projects get the same tools, so that they share one root file system, which
+  # support/packages.nix has installed already.
   build =
     attributes:
     pkgs.mkDerivation (

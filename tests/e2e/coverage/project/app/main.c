@@ -1,4 +1,5 @@
-/* Gives its argument to the library, or each line of a pipe in a child that has dropped its rights. */
+/* Passes its argument to the library. Without an argument, it reads words from a pipe, and passes each
+ * to the library in a child process that runs as `nobody`. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>

@@ -1,4 +1,5 @@
-# gdb runs each program here, and notes the values of the same captures at each hit.
+# Checks that a watch captures the same values as gdb does at a breakpoint in the same place.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
 import json
 import subprocess
 

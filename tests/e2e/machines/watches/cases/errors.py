@@ -1,3 +1,6 @@
+# Checks the errors for watches that cannot be set, and the limits of a watch.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
+
 for pattern, binary, place, keywords in [
     ("there is no 'nothing' on its PATH", "nothing", "main", {}),
     ("no 'libselinux.so' .*; did you mean 'libselinux.so.1'", "libselinux.so", "getcon", {}),

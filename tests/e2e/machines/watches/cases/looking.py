@@ -1,3 +1,7 @@
+# Checks the values that watches capture from running programs.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
+
+
 def seen(program, place, capture, command=None, **keywords):
     with one.watch(program, place, capture=capture, **keywords) as watch:
         one.succeed(command or f"{program} work 2>/dev/null")

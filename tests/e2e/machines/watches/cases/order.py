@@ -1,3 +1,6 @@
+# Checks that the events of watches on two machines are ordered by time, and the waits for them.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
+
 stop.resume()
 first, second = (node.watch("shop0", "handle", capture=["number"]) for node in machines)
 

@@ -1,3 +1,6 @@
+# Checks the calls that list a program's functions, variables, types and lines.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
+
 handle = one.functions("shop2")["handle"]
 t.assertEqual(f"{Path(handle['file']).name}:{handle['line']}", line("shop.c", "int handle("))
 t.assertEqual(
@@ -29,6 +32,6 @@ t.assertEqual(
     {it["name"] for it in one.types("farm0")["farm::Goat"]["members"]}, {"name", "weight"}
 )
 
-# Debian's are stripped.
+# Debian's programs are stripped.
 t.assertEqual(one.functions("libc.so.6")["fsync"]["parameters"], None)
 t.assertIn("shell_name", one.variables("bash"))

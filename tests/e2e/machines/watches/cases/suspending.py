@@ -1,3 +1,7 @@
+# Checks watches that suspend a process, and probes, which evaluate expressions in that process.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
+
+
 def is_traced(machine):
     return (
         machine.execute("grep -h TracerPid /proc/$(pidof shop0)/task/*/status | grep -qvw 0")[0]

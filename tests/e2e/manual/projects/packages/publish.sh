@@ -3,7 +3,7 @@ top=$PWD
 export GNUPGHOME="$(mktemp -d)"
 trap 'gpgconf --kill all; rm -rf "$GNUPGHOME"' EXIT
 
-# package NAME DEPENDS FOLDER: makes FOLDER/NAME.deb, with a program that prints NAME.
+# package NAME DEPENDS DIRECTORY: makes DIRECTORY/NAME.deb, with a program that prints NAME.
 package() {
     mkdir -p tree/DEBIAN tree/usr/bin "$3"
     printf 'Package: %s\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescription: -\nDepends: %s\n' \
@@ -14,7 +14,7 @@ package() {
     rm -r tree
 }
 
-# publish NAME FOLDER SUITE: lists the packages in FOLDER/pool, and signs the list with a new key.
+# publish NAME DIRECTORY SUITE: lists the packages in DIRECTORY/pool, and signs the list with a new key.
 publish() (
     cd "$2"
     list=main/binary-amd64/Packages

@@ -1,3 +1,4 @@
+# Runs `server` with each of its three bugs. The bugs fail the test only in a build with sanitizers.
 { pkgs, lib, ... }:
 {
   nodes.machine = {

@@ -1,3 +1,4 @@
+# The packages `server` and `libfoo`, which the examples in docs/guides/variants.md name.
 { pkgs }:
 let
   libfoo = pkgs.mkDerivation {

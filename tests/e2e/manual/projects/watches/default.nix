@@ -1,5 +1,5 @@
-# Runs the manual's examples of watches. The test in manual/machines.rs writes example.py and
-# deny.nix from docs/guides/watches.md.
+# Runs the manual's examples of watches, which report or suspend a program when it reaches a function.
+# The test in manual/machines.rs writes example.py and deny.nix from docs/guides/watches.md.
 { pkgs, ... }:
 let
   greetd = pkgs.runCommandCC "greetd" { } "mkdir -p $out/bin; cc -g -o $out/bin/greetd ${./greetd.c}";
@@ -23,7 +23,7 @@ in
         server.wait_until_succeeds("grep 'POST 500' /run/answers", timeout=300)
         t.assertEqual(client.succeed("curl -sf http://server:8080/"), "0")
 
-    with subtest("a package, a name and a folder are denied"):
+    with subtest("a package, a name and a directory are denied"):
         for copy in "/usr/local/bin/vault", "/opt/secrets/tool":
             server.succeed(f"install -D ${greetd}/bin/greetd {copy}")
         # Debian's sshd is stripped, and so has no `main`.
