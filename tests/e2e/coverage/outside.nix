@@ -1,4 +1,4 @@
-# Go and Rust, as the user has built them.
+# Measures the coverage of a Go and a Rust program that outside.rs has compiled and instrumented itself.
 {
   nodes.machine = {
     systemd.enable = false;
@@ -14,5 +14,5 @@
     machine.succeed("${./bin/server} hello; ${./bin/tool} a b")
   '';
   cases.again = "ping()";
-  cases.killed = "ping(); machine.kill_job('server', 'KILL'); machine.sleep(0.5)";
+  cases.killed = "ping(); machine.kill_job('server', 'KILL')";
 }

@@ -1,4 +1,7 @@
-//! Tests the manual's examples of specs, machine options and test scripts, on real machines.
+//! Tests the manual's examples of machine options, test scripts and whole specs, on real machines.
+//! A *spec* is the Nix file that defines a system test. The example's other files are in
+//! `projects/`.
+//!
 //! `manual.rs` says which code blocks each function receives.
 
 use std::fs;
@@ -9,9 +12,11 @@ use super::blocks::Block;
 use crate::machines::passes;
 use crate::support::{Project, nonce};
 
+/// The machines run as containers, in which systemd starts much faster than in an emulated guest.
 pub(super) fn the_web_specs_reach_nginx(in_readme: &Block, in_manual: &Block) {
     for spec in [in_readme, in_manual] {
-        let (project, _) = passes(&spec.text);
+        let project = Project::with_spec(&spec.text);
+        project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
         let log = project.read("result/machines/client/commands.log");
         assert!(log.contains("Welcome to nginx"), "{}: {log}", spec.id());
     }
@@ -35,7 +40,6 @@ pub(super) fn a_debian_service_is_configured_through_etc(spec: &Block) {
 pub(super) fn a_kernel_module_is_built_and_loaded(node: &Block) {
     let project = Project::with_packages();
     project.copy_project("kernel-module");
-    project.copy_from_checkout("tests/e2e/specs/module/answer.c", "module/mine.c");
     project.write("node.nix", &node.text).fetch();
     project.store(&["vm", "--rerun"]).succeeds();
 }
@@ -45,7 +49,7 @@ pub(super) fn a_nodes_backend_overrides_the_flag(command: &Block, options: &Bloc
     project.copy_project("backends");
     project.edit("default.nix", "NONCE", &nonce().to_string());
     project.write("backends.nix", options.as_module()).fetch();
-    // Each node saves its kernel command line. Only a container has the same one as the host.
+    // Each machine saves its kernel command line. Only a container has the host's command line.
     let host = fs::read_to_string("/proc/cmdline").unwrap();
     let on_the_hosts_kernel = || {
         ["client", "server", "other"].map(|node| project.read(&format!("result/{node}")) == host)
@@ -57,6 +61,7 @@ pub(super) fn a_nodes_backend_overrides_the_flag(command: &Block, options: &Bloc
 }
 
 pub(super) fn fail_names_the_missing_package(message: &Block) {
+    // The error message on the page quotes the command that has failed.
     let command = message.text.split('`').nth(1).unwrap();
     let project = Project::with_spec(&format!(
         r#"{{ nodes.client.systemd.enable = false; testScript = "client.fail('{command}')"; }}"#

@@ -1,5 +1,6 @@
 //! Tests the manual's examples that involve another host: exports, binary caches and remote
-//! execution. Every server runs on loopback. `manual.rs` says which code blocks each function receives.
+//! execution. Every server runs on loopback. `manual.rs` says which code blocks each function
+//! receives.
 
 use std::fs;
 
@@ -34,14 +35,15 @@ pub(super) fn the_server_accepts_a_push_with_its_generated_token(serve: &Block, 
     let project = Project::with_own_base().online();
     let port = free_port();
     let built = project.store(&["build", r#"pkgs.writeText "pushed" "text""#]).succeeds().path();
-    // The page uses the default port. That port may be taken on this host, so a free one replaces it.
+    // The page uses the default port. That port may be taken on this host, so a free one replaces
+    // it.
     let default_address = "127.0.0.1:8420";
     let address = format!("127.0.0.1:{port}");
     assert!(project.store(&["serve", "--help"]).succeeds().stdout.contains(default_address));
     let [serve] = serve.lines();
     let mut serve = project.bash(&format!("{serve} --listen {address}"));
     let mut server = Daemon::start(&mut serve, project.path("log"));
-    server.wait_until("it prints its URL", |server| server.output().contains(&address));
+    server.wait_until("the server prints its URL", |server| server.output().contains(&address));
 
     let served = project.home().join(".local/share/store-server/store");
     let served = served.join(built.file_name().unwrap());
@@ -74,11 +76,12 @@ pub(super) fn the_server_lets_only_write_tokens_write(commands: &Block) {
     assert!(project.home().join("cache/store").is_dir() && !project.store_directory.exists());
 }
 
-/// A spec of one machine. Its script is unique, so no store or cache has a result for it.
-fn unique_spec(backend: &str) -> String {
+/// Returns a test of one container, so that QEMU and the kernel need not be uploaded. Its script is
+/// unique, so no store or cache has a result for it.
+fn unique_container_test() -> String {
     format!(
         r#"{{
-          nodes.machine = {{ systemd.enable = false; virtualisation.backend = "{backend}"; }};
+          nodes.machine = {{ systemd.enable = false; virtualisation.backend = "container"; }};
           testScript = "machine.succeed('echo {}')";
         }}"#,
         nonce()
@@ -87,8 +90,7 @@ fn unique_spec(backend: &str) -> String {
 
 pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
     let [in_ci, on_laptop] = commands.lines();
-    // With a container, QEMU and the kernel need not be pushed.
-    let ci = Project::with_spec(&unique_spec("container")).online();
+    let ci = Project::with_spec(&unique_container_test()).online();
     let laptop = Project::empty();
     for file in ["default.nix", "store.lock"] {
         laptop.write(file, ci.read(file));
@@ -113,7 +115,9 @@ pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
 
 pub(super) fn a_test_runs_on_a_cluster_with_tls_and_a_token(commands: &Block) {
     let project = checkout().online();
-    project.write("examples/default.nix", format!("{{ small = {}; }}", unique_spec("qemu")));
+    // The test has no machines, which makes it quick. `remote.rs` runs a guest on a cluster.
+    let tests = format!(r#"{{ small = {{ testScript = "print({})"; }}; }}"#, nonce());
+    project.write("examples/default.nix", tests);
     project.make_certificates();
     let cluster = Casd::start(&project, free_port());
     let gateway = GrpcGateway::start(&project.path("server.pem"), "secret", cluster.port);

@@ -1,4 +1,5 @@
-# The calls that need neither systemd, a screen nor a second machine.
+# Tests the calls of a test script that need neither systemd, a screen nor a second machine.
+# contract.rs runs it on a guest and on a container. A job is a background program on the machine.
 { pkgs, lib, ... }:
 let
   folder = pkgs.runCommand "folder" { } "mkdir -p $out/sub; echo one >$out/sub/a; install /dev/null $out/run; ln -s sub/a $out/link";
@@ -49,11 +50,13 @@ in
         threading.Thread(target=lambda: (client.sendall(data), client.shutdown(socket.SHUT_WR))).start()
         assert client.makefile("rb").read() == data
 
-        # The accept that is waiting has reserved its descriptor, and the next accept fails.
+        # Run out of descriptors. The pending accept(2) has already reserved one, so `early` gets
+        # through and the next accept fails. Forwarding must still work for `late`.
         limits, early, late = resource.getrlimit(resource.RLIMIT_NOFILE), socket.socket(), socket.socket()
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         early.connect(("127.0.0.1", 8123))
-        machine.succeed("sleep 0.2")
+        early.sendall(b"?")
+        assert early.recv(1) == b"?"
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         late.settimeout(120)
         late.connect(("127.0.0.1", 8123))
@@ -105,7 +108,7 @@ in
 
         unspoilt.wait()
         with unspoilt:
-            t.assertIn("nothing is spoilt", refused(machine.succeed, "sleep 0.5; touch /tmp/spoilt; sleep 500"))
+            t.assertIn("nothing is spoilt", refused(machine.succeed, "touch /tmp/spoilt; sleep 500"))
 
     with subtest("the console"):
         machine.execute("exec < /dev/ttyS0; stty -echo; read line; echo \"heard $line\" > /dev/console", check_output=False)
@@ -128,6 +131,7 @@ in
         t.assertEqual(machine.succeed("cat /root/file /root/farewell"), "written\nbye\n")
         machine.fail("test -e /run/old")
         machine.succeed("touch /run/old")
+        # This calls reboot(2) directly. The command 0x1234567 restarts, and 0x4321fedc powers off.
         reboot = "perl -e 'syscall 169, 0xfee1dead, 0x28121969, %s, 0'; sleep 99"
         machine.execute(reboot % "0x1234567", check_return=False)
         machine.fail("test -e /run/old")

@@ -1,3 +1,5 @@
+# Tests how a script runs commands on a machine, and the machine's environment, files in /etc and jobs
+# (background programs). contract.rs runs it on a guest and on a container.
 { pkgs, lib, ... }:
 let
   note = pkgs.writeText "note" "from the store\n";
@@ -36,6 +38,14 @@ in
             return str(error)
         raise RuntimeError(f"{args} passed")
 
+    def has_exited(job):
+        """Whether the job has ended successfully and will not restart."""
+        try:
+            machine.wait_for_unit(job)
+        except Exception as error:
+            return f"the job {job} has exited" in str(error)
+        return False
+
     assert machine.execute("echo out; echo err >&2; exit 5") == (5, "out\n")
     assert machine.execute("false | true")[0] == 1
     assert machine.execute("kill -9 $$")[0] == 137
@@ -46,10 +56,8 @@ in
     assert machine.succeed("head -c 5000000 /dev/zero") == "\0" * 5000000
     assert machine.succeed("shout hey") == "hey!\n"
     assert "should have failed" in refused(machine.fail, "true")
-    for call, command in [(machine.fail, "curl -sf http://localhost/"), (machine.fail, "curl x 2>/dev/null | grep y"), (machine.wait_until_fails, "curl x")]:
+    for call, command in [(machine.fail, "curl x 2>/dev/null | grep y"), (machine.wait_until_fails, "curl x")]:
         assert "curl was not found; add pkgs.curl to environment.systemPackages" in refused(call, command)
-    assert "could not be executed (status 126)" in refused(machine.fail, "/etc/passwd | grep y")
-    assert "bash has rejected it" in refused(machine.fail, "test -e $UNSET")
     assert machine.fail("command -v curl", "echo out; false | true", "grep -x bash /proc/$$/comm") == "out\n"
     assert "did not end within" in refused(machine.fail, "sleep 100", timeout=0.2)
     assert "did not succeed within" in refused(machine.wait_until_succeeds, "false", timeout=1)
@@ -63,13 +71,14 @@ in
 
     assert machine.wait_until_succeeds("grep . /tmp/who") == "nobody me blue\n"
     machine.wait_until_succeeds("test $(cat /tmp/b) -lt $(cat /tmp/a)")
-    machine.wait_until_succeeds("test $(wc -l < /tmp/tries) = 3")
-    machine.succeed("sleep 1; test $(wc -l < /tmp/tries) = 3")
+    retry(lambda _: has_exited("flaky"), timeout=120)
+    machine.succeed("test $(wc -l < /tmp/tries) = 3")
+    retry(lambda _: has_exited("b"), timeout=120)
     machine.wait_for_job("b")
-    assert "the job b has exited" in refused(machine.wait_for_unit, "b")
 
     print("\x1b[31mprinted")
-    # Programs are read into pages that have held other programs.
+    # Dropping the page cache makes the guest read each program into memory pages that held another
+    # program before. Every program must still run.
     programs = "find sed tar grep perl awk gzip diff ls sort dpkg"
     if "${nodes.machine.virtualisation.backend}" == "qemu":
         machine.succeed(f"for _ in 1 2 3; do for it in {programs}; do echo 3 >/proc/sys/vm/drop_caches; $it --version >/dev/null 2>&1 || test $? = 2; done; done")

@@ -1,3 +1,6 @@
+# Checks that the events of watches on two machines are ordered by time, and the waits for them.
+# It continues ../script.py, which defines the helpers and the machines `one` and `two`.
+
 stop.resume()
 first, second = (node.watch("shop0", "handle", capture=["number"]) for node in machines)
 
@@ -32,6 +35,7 @@ refused("needs suspend=True", first.events()[0].resume)
 with subtest("a pause does not disturb the order"):
     t.assertEqual(second.wait()["number"], 9)
     two.pause()
+    # The clock of `one` runs on while `two` is paused, so the two clocks drift a second apart.
     one.succeed("sleep 1")
     send(one, 10)
     answers(one, 7)
