@@ -1,9 +1,9 @@
 //! Tests `store build`: the build sandbox, output paths, error reports and parallel builds.
 
 use std::fs;
-use std::process::Stdio;
 
-use crate::support::{Project, Run, STORE, Server, nonce};
+use crate::support::{Daemon, Project, Run, STORE, Server, nonce};
+use crate::timing::Gate;
 
 /// Runs `store build` in a new project whose `default.nix` has `expression` on line 2.
 ///
@@ -196,15 +196,24 @@ fn independent_builds_run_in_parallel() {
 #[test]
 fn concurrent_commands_that_build_one_derivation_get_the_same_output() {
     let project = Project::with_packages();
-    let expression =
-        format!(r#"pkgs.runCommand "once" {{ n = "{}"; }} "sleep 1; date +%N > $out""#, nonce());
-    let start = || {
-        let mut command = project.command(&["build", "--no-link", &expression]);
-        command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap()
+    let gate = Gate::new();
+    let expression = format!(
+        r#"pkgs.runCommand "once" {{ }} "{}; cat /proc/sys/kernel/random/uuid > $out""#,
+        gate.bash()
+    );
+    let start = |link: &str| {
+        let mut command = project.command(&["build", "-o", link, &expression]);
+        Daemon::start(&mut command, project.path(format!("{link}.log")))
     };
-    let [first, second] = [start(), start()].map(|child| child.wait_with_output().unwrap());
-    assert!(first.status.success() && second.status.success());
-    assert_eq!(first.stdout, second.stdout);
+    let mut first = start("first");
+    first.wait_until("the build runs", |_| gate.is_reached());
+    let mut second = start("second");
+    second.wait_until("the second command waits for the first", |second| {
+        second.output().contains("waiting for another command")
+    });
+    let statuses = gate.open_during(|| [first.status(), second.status()]);
+    assert_eq!(statuses, [Some(0); 2], "{}{}", first.output(), second.output());
+    assert_eq!(project.read("first"), project.read("second"));
 }
 
 #[test]

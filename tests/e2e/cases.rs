@@ -10,6 +10,7 @@ use rustix::process::Signal;
 
 use crate::machines::spec;
 use crate::support::{Project, Run, Terminal, nonce};
+use crate::timing::{Gate, with_enough_time};
 
 /// Creates a project whose test, named `t`, has no machines. In its `default.nix`, `script` starts
 /// on line 2 and `cases` starts on the line after the script. A nonce prevents cache hits from
@@ -43,10 +44,20 @@ fn verdicts(run: &Run) -> Vec<&str> {
 #[test]
 fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     let project = Project::with_packages();
-    project.write("default.nix", include_str!("specs/forks.nix"));
-    let said = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]).succeeds().stderr;
-    assert!(said.contains("forks/two> forked after step 1"), "{said}");
-    assert_eq!(said.matches("> delay a").count(), 1, "{said}");
+    // The shared step delays a frame, which must still be in flight when the step ends. If the frame
+    // arrives earlier, the step fails.
+    let stderr = with_enough_time(4, |seconds| {
+        project.write("default.nix", include_str!("specs/forks.nix"));
+        project.edit("default.nix", "ms=4000", &format!("ms={seconds}000"));
+        let run = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]);
+        if run.stdout.contains("skipped, since step 1") {
+            return Err(run.stderr);
+        }
+        Ok(run.succeeds().stderr)
+    });
+    assert!(stderr.contains("forks/two> forked after step 1"), "{stderr}");
+    assert_eq!(stderr.matches("> delay a").count(), 1, "{stderr}");
+    // Each case saves four random numbers in the file `drawn`, and no two may be equal.
     let drawn = ["one", "two"].map(|case| project.read(&format!("result/cases/{case}/drawn")));
     assert_eq!(drawn.iter().flat_map(|text| text.lines()).collect::<BTreeSet<_>>().len(), 8);
     assert_eq!(project.read("result/set-up"), "once");
@@ -112,6 +123,8 @@ fn shared_steps_run_once_and_passed_cases_are_cached() {
 
 #[test]
 fn a_slow_step_gets_a_snapshot_even_if_no_cases_diverge_after_it() {
+    // A step gets a snapshot if it takes longer than the estimated cost of one. Without machines,
+    // that estimate is a constant 0.4 s.
     let steps =
         r#"cases.one = [ "import time; time.sleep(2); print('!slow')" "print('!first')" ];"#;
     let project = script_only("pass", steps);
@@ -145,12 +158,13 @@ fn a_failed_test_script_skips_all_cases_and_an_invalid_case_runs_nothing() {
 
 #[test]
 fn each_case_has_its_own_timeout() {
+    // `hasty` and `patient` share a step that always takes longer than the timeout of `hasty`.
     let cases = r#"cases = let wait = "time.sleep(1.5)"; in {
       endless = { steps = "time.sleep(1000)"; timeout = 1; };
       hasty = { steps = [ wait "pass" ]; timeout = 1; };
-      patient = { steps = [ wait "1" ]; timeout = 100; };
+      patient = { steps = [ wait "1" ]; timeout = 1000; };
     };"#;
-    let run = script_only("import time; time.sleep(1)", cases).store(&["vm"]);
+    let run = script_only("import time", cases).store(&["vm"]);
     let run = run.fails(1, &["t/endless failed: it ran into its timeout of 1s", "t/hasty failed"]);
     assert!(run.stdout.contains("t/patient: passed in "), "{}", run.stdout);
 }
@@ -158,7 +172,7 @@ fn each_case_has_its_own_timeout() {
 #[test]
 fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
     let cases = r#"cases = { a = "check()"; b = "check() # b"; };"#;
-    let starts_thread = "import threading, time; it = threading.Thread(target=time.sleep, args=[99], daemon=True); \
+    let starts_thread = "import threading; it = threading.Thread(target=threading.Event().wait, daemon=True); \
                   it.start(); print('!setup'); check = lambda: t.assertTrue(it.is_alive())";
     let reads_random_bytes = "print('!setup'); it = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
                   with subtest(it): pass";
@@ -251,15 +265,13 @@ fn a_failure_lists_the_network_faults_that_are_still_active() {
 
 #[test]
 fn an_interrupt_writes_a_report_and_keeps_an_earlier_cached_pass() {
-    let project = script_only(
-        "import time",
-        r#"cases = {
-          a = "print('!a')";
-          b = "print('!b'); time.sleep(3)";
-          c = "print('!c')";
-        };"#,
+    let gate = Gate::new();
+    let cases = format!(
+        r#"cases = {{ a = "print('!a')"; b = "print('!b'); {}"; c = "print('!c')"; }};"#,
+        gate.python()
     );
-    project.store(&["vm"]).succeeds();
+    let project = script_only("pass", &cases);
+    gate.open_during(|| project.store(&["vm"])).succeeds();
     let run = project.interrupt(&["vm", "--rerun", "-j", "1"], "> !b", Signal::TERM);
     assert!(run.stderr.contains("t/b failed: it was interrupted"), "{}", run.stderr);
     assert_eq!(

@@ -9,12 +9,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::support::{Project, Run, assert_store_verifies, eventually, nonce};
+use crate::timing::Gate;
 
-/// Adds a 1 MiB file to the store, with contents derived from `name`, and returns its real path.
+/// Moves the last use of every object a minute into the past. An object that is used next is then
+/// the most recently used one, however coarse the file system's clock is.
+fn age_objects(project: &Project) {
+    // The time of an object's last use is the modification time of its file in `records`. That
+    // directory does not exist before the first command has run.
+    for record in fs::read_dir(project.store_directory.join("records")).into_iter().flatten() {
+        let record = fs::File::open(record.unwrap().path()).unwrap();
+        let last_use = record.metadata().unwrap().modified().unwrap();
+        record.set_modified(last_use - Duration::from_secs(60)).unwrap();
+    }
+}
+
+/// Adds a 1 MiB file to the store as the most recently used object, and returns its path on the host.
+/// The contents are derived from `name`.
 fn add_file(project: &Project, name: &str) -> PathBuf {
-    // An object's time of last use is a file timestamp. The sleep lets the file system's coarse
-    // clock advance, so that this object is newer than the previous one.
-    std::thread::sleep(Duration::from_millis(20));
+    age_objects(project);
     project.write(name, name.bytes().cycle().take(1 << 20).collect::<Vec<_>>());
     project.store(&["add", name]).succeeds().path()
 }
@@ -69,7 +81,7 @@ fn max_size_removes_least_recently_used_objects_until_the_store_fits() {
     }
     // Adding an object that refers to `b` counts as a use of `b`. Inspecting the store with
     // `path-info` or `verify` does not count as a use.
-    std::thread::sleep(Duration::from_millis(20));
+    age_objects(&project);
     project.store(&["eval", r#"builtins.toFile "user" "${./b}""#]).succeeds();
     let a = add_file(&project, "a");
     project.store(&["path-info", "--all", "-S"]).succeeds();
@@ -89,7 +101,7 @@ fn a_deduplicated_file_stays_while_any_object_contains_it() {
     let project = Project::empty();
     let a = add_file(&project, "a");
     project.shell("mkdir twin; cp a twin/a");
-    std::thread::sleep(Duration::from_millis(20));
+    age_objects(&project);
     let twin = project.store(&["add", "twin"]).succeeds().path();
     project.store(&["export", &twin.to_string_lossy(), "-o", "x"]).succeeds();
     project.store(&["import", "x", "-o", "result"]).succeeds();
@@ -183,14 +195,13 @@ fn garbage_collection_is_safe_during_concurrent_builds() {
 #[test]
 fn garbage_collection_is_safe_while_a_guest_runs() {
     let mut project = Project::with_packages();
-    project.write("data", nonce().to_string()).write(
-        "default.nix",
-        r#"{ nodes.machine.systemd.enable = false; testScript = ''
-             import time
-             machine.start(); print("booted", flush=True); time.sleep(3)
+    let gate = Gate::new();
+    let spec = r#"{ nodes.machine.systemd.enable = false; testScript = ''
+             machine.start(); print("booted", flush=True); @GATE@
              machine.succeed("cat ${./data}; perl -e 'use POSIX'; find /usr/share/doc -type f | xargs cat")
-           ''; }"#,
-    );
+           ''; }"#;
+    project.write("data", nonce().to_string());
+    project.write("default.nix", spec.replace("@GATE@", &gate.python()));
     // Copy the test's dependencies to a private store, so that `store gc` leaves the shared store alone.
     let dependencies = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
                      (pkgs.linuxPackages.modulesWith [ ]) ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
@@ -204,7 +215,11 @@ fn garbage_collection_is_safe_while_a_guest_runs() {
     let mut test = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(test.stderr.take().unwrap()).lines().map(Result::unwrap);
     let seen: Vec<_> = lines.by_ref().take_while(|line| !line.ends_with("booted")).collect();
+    // A whole collection happens before the guest reads its files, and more happen while it does.
+    gate.wait_until_reached();
+    project.store(&["gc"]).succeeds();
     while_collecting_garbage(&project, || {
+        gate.release();
         let rest: Vec<_> = lines.collect();
         assert!(test.wait().unwrap().success(), "{seen:#?} {rest:#?}");
     });

@@ -17,6 +17,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::{Project, Run, STORE};
+use crate::timing::with_enough_time;
 
 /// The faults of the corpus. Each entry has the script's file stem, a text that the findings must
 /// contain, and the expected [`findings`] for each [`ScriptKind`].
@@ -273,16 +274,19 @@ fn an_invalid_spec_gets_a_clear_error() {
 
 #[test]
 fn an_action_that_hangs_ends_the_run_and_keeps_the_findings() {
-    let project = Project::with_actions(
-        r#"timeout = 3; actions = {
+    let actions = r#"actions = {
         append = "echo >>/etc/x";
-        hang = { run = "echo waiting; sleep 999"; after = [ "append" ]; };
-      };"#,
-    );
-    let run = project.store(&["converge"]).fails(
-        1,
-        &["hang was run after append: it did not end within 3 s", "| waiting", "`timeout`"],
-    );
+        hang = { run = "echo waiting; sleep infinity"; after = [ "append" ]; };
+      };"#;
+    let run = with_enough_time(1, |seconds| {
+        let project = Project::with_actions(&format!("timeout = {seconds}; {actions}"));
+        let run = project.store(&["converge"]);
+        if !run.stderr.contains("| waiting") {
+            return Err(run.stderr);
+        }
+        let message = format!("hang was run after append: it did not end within {seconds} s");
+        Ok(run.fails(1, &[&message, "`timeout`"]))
+    });
     assert!(run.stdout.starts_with("idempotence: append"), "{}", run.stdout);
 }
 
@@ -291,7 +295,7 @@ fn an_interrupt_leaves_a_report_with_the_findings_so_far() {
     let project = Project::with_actions(
         r#"actions = {
         append = "echo >>/etc/x";
-        hang = { run = "sleep 999"; after = [ "append" ]; };
+        hang = { run = "sleep infinity"; after = [ "append" ]; };
       };"#,
     );
     for signal in [Signal::INT, Signal::TERM] {

@@ -4,6 +4,7 @@
 use std::fs;
 
 use crate::support::{Project, Run, Terminal, nonce};
+use crate::timing::Gate;
 
 /// Returns an expression for a derivation named `greedy` that runs `script`. A nonce prevents cache
 /// hits from earlier runs.
@@ -69,10 +70,14 @@ fn a_limit_can_be_set_by_flag_environment_variable_or_settings_file() {
 #[test]
 fn builds_do_not_see_each_other_and_leave_no_process() {
     let project = Project::with_packages();
+    // Each build leaves a `sleep` running, whose argument `mark` makes unique. The build then counts the
+    // files called `side-*` and the `sleep` processes that it sees, which must be only its own. The
+    // pause of a second makes it likely that the other build is running at that time.
     let mark = nonce();
     let expression = format!(
         r#"map (name: pkgs.runCommand name {{ }} ''
              setsid sleep 1{mark} >/dev/null 2>&1 &
+             until grep -qa '^sleep.[1]{mark}' /proc/$!/cmdline; do :; done
              touch /tmp/$name /dev/shm/$name $name $out; sleep 1
              (ls /tmp /dev/shm /build /nix/store | grep -c 'side-'; cat /proc/[0-9]*/cmdline | grep -ao 'sleep.[1]{mark}' | wc -l) > $out
            '') [ "side-a" "side-b" ]"#
@@ -109,9 +114,14 @@ fn keep_failed_preserves_the_build_directory_and_partial_outputs() {
 #[test]
 fn debug_opens_a_shell_where_the_build_failed() {
     let project = Project::with_packages();
-    let expression = uncached_build("echo half > work; echo compiling; sleep 1; false");
+    let gate = Gate::new();
+    let expression =
+        uncached_build(&format!("echo half > work; echo compiling; {}; false", gate.bash()));
     let mut terminal = Terminal::run(project.command(&["build", "--debug", "-E", &expression]));
+    // The progress line shows the build's last output only while the build runs.
     terminal.expect("building greedy: compiling");
+    gate.wait_until_reached();
+    gate.release();
     terminal.expect("[greedy] /build$ ");
     terminal.send("echo $(cat work) $(id -un) $name; false\n");
     terminal.expect("half nixbld greedy");

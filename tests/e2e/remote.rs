@@ -12,6 +12,7 @@ use crate::machines::spec;
 use crate::support::{
     Daemon, Project, Run, assert_store_verifies, free_port, nonce, third_party_program,
 };
+use crate::timing::{Gate, with_enough_time};
 use crate::trust::{NEEDS_LUCK, unlucky};
 
 /// A running `buildbox-casd`, which acts as a cluster with one worker. It keeps its storage in a
@@ -105,20 +106,18 @@ fn a_remote_build_is_cached_by_the_cluster_and_survives_a_server_restart() {
     assert_ne!(first_failure.stderr, second_failure.stderr);
 
     // Kill the server during a build, and restart it with empty storage.
-    let unique_seconds = format!("8.{}", nonce() % 1_000_000);
+    let gate = Gate::new();
     let mut client = Daemon::start(
-        &mut remote_build(&first, &casd, &format!("sleep {unique_seconds}; touch $out $doc")),
+        &mut remote_build(&first, &casd, &format!("{}; touch $out $doc", gate.bash())),
         first.path("log"),
     );
-    let sleeping_processes = || {
-        first.shell(&format!("grep -las 'sleep.{unique_seconds}.$' /proc/[0-9]*/cmdline || true"))
-    };
-    client.wait_until("the build runs", |_| !sleeping_processes().is_empty());
+    client.wait_until("the build runs", |_| gate.is_reached());
     let port = casd.port;
     drop(casd.daemon);
     store_core::files::remove(&Casd::storage(&first).join("cas")).unwrap();
     casd = Casd::start(&first, port);
-    assert_eq!(client.status(), Some(0), "{}", client.output());
+    let status = gate.open_during(|| client.status());
+    assert_eq!(status, Some(0), "{}", client.output());
     assert!(client.output().contains("trying again"), "{}", client.output());
 
     drop(casd.daemon);
@@ -180,6 +179,15 @@ fn a_remote_failure_invalidates_every_cached_pass_and_a_timeout_leaves_a_report(
     }
 
     project.edit("default.nix", NEEDS_LUCK, "__import__('time').sleep(1000)");
-    vm(&casd, &["--remote-timeout", "20"]).fails(1, &["the cluster's limit on time"]);
-    assert_eq!(project.read("result/cases/b/script.log"), "!b\n");
+    with_enough_time(8, |seconds| {
+        // An earlier report must not be mistaken for the report of this run.
+        store_core::files::remove(&project.path("result")).unwrap();
+        let run = vm(&casd, &["--remote-timeout", &seconds.to_string()]);
+        let log = fs::read_to_string(project.path("result/cases/b/script.log"));
+        if !log.is_ok_and(|log| log == "!b\n") {
+            return Err(run.stderr);
+        }
+        run.fails(1, &["the cluster's limit on time"]);
+        Ok(())
+    });
 }

@@ -34,9 +34,10 @@ fn send(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
         "{request_line} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}Content-Length: {}\r\n\r\n",
         body.len()
     );
+    let request = [head.as_bytes(), body].concat();
     let mut socket = connect(url);
+    socket.write_all(&request).unwrap();
     let mut response = Vec::new();
-    socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
     socket.read_to_end(&mut response).unwrap();
     let head_end = response.windows(4).position(|window| window == b"\r\n\r\n").unwrap();
     (str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(head_end + 4))
@@ -233,8 +234,15 @@ fn concurrent_clients_get_complete_values_while_old_values_are_evicted() {
 #[test]
 fn a_client_that_stops_sending_or_reading_is_disconnected() {
     let project = Project::empty();
+    // This value does not fit into a socket's buffers. It is uploaded under the default timeout,
+    // because a busy host could stall the upload for a second.
+    let (mut server, url) = project.serve(&[]);
+    assert_eq!(send_as_writer(&url, "PUT /kv/large", &random_bytes(0, 32 << 20)).0, 200);
+    server.signal(Signal::TERM);
+    assert_eq!(server.status(), Some(0));
+
     let (_server, url) = project.serve(&["--idle-timeout", "1"]);
-    send_as_writer(&url, "PUT /kv/large", &random_bytes(0, 32 << 20));
+    // The clients stall before a request, in its head, in its body, and before reading the response.
     let starts = [
         "",
         "GET /kv",
@@ -245,6 +253,6 @@ fn a_client_that_stops_sending_or_reading_is_disconnected() {
         let mut socket = connect(&url);
         socket.write_all(start.as_bytes()).map(|()| socket).unwrap()
     });
-    eventually("only the one who asks is connected", || metric(&url, "store_connections") == 1);
+    eventually("only the request for the metric is connected", || metric(&url, "store_connections") == 1);
     assert_eq!(send_as_writer(&url, "GET /kv/a", b"").0, 404);
 }

@@ -7,12 +7,13 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use store_core::{Store, StorePath};
 
 use crate::machines::spec;
 use crate::support::{Project, Run, nonce};
+use crate::timing::with_enough_time;
 
 /// Returns how each machine was started, such as "cold", from the output of `store vm --json`.
 pub(crate) fn start_methods(run: &Run) -> Vec<String> {
@@ -137,7 +138,7 @@ fn a_damaged_step_snapshot_is_recreated() {
 #[test]
 fn a_machine_that_uses_the_network_during_boot_gets_no_ready_snapshot() {
     let project = Project::with_packages();
-    let ask = "until timeout 2 bash -c 'cat < /dev/tcp/peer/7' > /run/answer; do :; done";
+    let ask = "until timeout 10 bash -c 'cat < /dev/tcp/peer/7' > /run/answer; do :; done";
     let answer = "perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 7, Listen => 9); while ($c = $s->accept) { print $c qq(WORD); close $c }'";
     let nodes = format!(
         r#"nodes.machine.boot.postBootCommands = "{ask}";
@@ -156,13 +157,25 @@ fn a_machine_that_uses_the_network_during_boot_gets_no_ready_snapshot() {
 
 #[test]
 fn a_restored_systemd_machine_gets_config_edits_and_fires_no_overdue_timer() {
-    let [first, second] = [format!("a{}", nonce()), format!("bb{}", nonce())];
-    let project = Project::with_spec(&include_str!("specs/late.nix").replace("@WORD@", &first));
+    let spec_with = |word_prefix: &str, timer_seconds: u64| {
+        include_str!("snapshots/systemd.nix")
+            .replace("@WORD@", &format!("{word_prefix}{}", nonce()))
+            .replace("@TIMER_SECONDS@", &timer_seconds.to_string())
+    };
+    let project = Project::with_spec(&spec_with("a", 12));
     run_vm(&project, "--rerun");
-    project.edit("default.nix", &first, &second);
-    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
-    let booted = Instant::now();
-    // Wait until the timer in `late.nix` is overdue by the host's clock.
-    std::thread::sleep(Duration::from_secs(20).saturating_sub(booted.elapsed()));
+
+    // This run takes a ready snapshot, in which the timer must not be due yet.
+    let seconds_until_due = with_enough_time(12, |timer_seconds| {
+        project.write("default.nix", spec_with("bb", timer_seconds));
+        assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
+        let log = project.read("result/script.log");
+        log.trim().parse::<u64>().ok().filter(|seconds| *seconds > 0).ok_or(log)
+    });
+
+    // A restore advances the guest's clock by the snapshot's age. Wait until that jump passes the
+    // timer, and is longer than the 2 s up to which a timer may fire.
+    std::thread::sleep(Duration::from_secs(seconds_until_due + 2));
+    project.edit("default.nix", "isLastRun = false", "isLastRun = true");
     assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
 }

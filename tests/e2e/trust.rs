@@ -15,6 +15,7 @@ use crate::cases::{printed, script_only};
 use crate::running::{IS_LUCKY, run_unluckily};
 use crate::sharing::{consumer, directory_url};
 use crate::support::{Project, Run, STORE, nonce};
+use crate::timing::{Gate, with_enough_time};
 
 /// A line of Python that fails only in a process that [`unlucky`] has started. Tests use it to
 /// simulate flakiness. It reads the limit on file locks, which scripts inherit, Linux does not
@@ -112,33 +113,51 @@ fn a_timeout_that_was_too_short_makes_no_other_case_flaky() {
     let project = script_only("import time", cases);
     project.edit("default.nix", "# new", "hasty = { steps = wait; timeout = 1; };");
     project.store(&["vm", "--case", "hasty"]).fails(1, &["its timeout of 1s"]);
-    project.edit("default.nix", "timeout = 1;", "timeout = 100;");
+    project.edit("default.nix", "timeout = 1;", "timeout = 1000;");
     assert_eq!(verdict(&project, &[]), "passed");
 }
 
 #[test]
 fn a_case_that_hangs_until_the_global_timeout_makes_no_waiting_case_flaky() {
-    let cases = r#"globalTimeout = 8; cases = { a = "time.sleep(1000)"; b = "pass"; };"#;
-    let project = script_only("import time", cases);
-    let run =
-        project.store(&["vm", "-j", "1"]).fails(1, &["t/a failed: it ran into its globalTimeout"]);
-    assert!(run.stdout.contains("t/b: skipped"), "{}", run.stdout);
-    project.edit("default.nix", "1000", "0");
-    assert_eq!(verdict(&project, &[]), "passed");
+    with_enough_time(3, |seconds| {
+        let cases = format!(
+            r#"globalTimeout = {seconds}; cases = {{ a = "print('!a'); time.sleep(1000)"; b = "pass"; }};"#
+        );
+        let project = script_only("import time", &cases);
+        let run = project.store(&["vm", "-j", "1"]);
+        if printed(&run) != "a" {
+            return Err(run.stderr);
+        }
+        let run = run.fails(1, &["t/a failed: it ran into its globalTimeout"]);
+        assert!(run.stdout.contains("t/b: skipped"), "{}", run.stdout);
+
+        // `globalTimeout` is part of the cache key, so the next run must keep the same value.
+        project.edit("default.nix", "sleep(1000)", "sleep(0)");
+        let run = project.store(&["vm", "--json"]);
+        if run.status != Some(0) {
+            return Err(run.stderr);
+        }
+        assert_eq!([&run.json()["remembered"], &run.json()["flaky"]], [false; 2]);
+        Ok(())
+    });
 }
 
 #[test]
 fn a_failing_exit_status_makes_a_command_flaky_but_an_interrupt_or_closed_pipe_does_not() {
     let project = Project::with_packages();
-    let script =
-        format!("echo started >&2; sleep 1; seq 99999; {IS_LUCKY} || exit 141 # {}", nonce());
+    let gate = Gate::new();
+    // 141 is also the status of a command that SIGPIPE has killed. `seq` prints more than a pipe holds.
+    let script = format!("echo started >&2; {}; seq 99999; {IS_LUCKY} || exit 141", gate.bash());
     let args = ["run", "--cache", "--rerun", "bash", "-ec", &script];
     project.interrupt(&args, "started", Signal::INT);
-    let mut piped = project.program("sh");
-    Run::of(piped.args(["-c", "\"$0\" --offline \"$@\" | head -1", STORE]).args(args)).succeeds();
-    assert_eq!(project.store(&args).succeeds().stderr, "started\n");
-    run_unluckily(&project, &args).fails(141, &[]);
-    project.store(&args).fails(0, &["is flaky"]);
+    gate.open_during(|| {
+        let mut piped = project.program("sh");
+        piped.args(["-c", "\"$0\" --offline \"$@\" | head -1", STORE]).args(args);
+        Run::of(&mut piped).succeeds();
+        assert_eq!(project.store(&args).succeeds().stderr, "started\n");
+        run_unluckily(&project, &args).fails(141, &[]);
+        project.store(&args).fails(0, &["is flaky"]);
+    });
 }
 
 #[test]

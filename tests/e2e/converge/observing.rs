@@ -202,12 +202,17 @@ fn the_default_ignore_rules_do_not_hide_changes_made_by_the_script() {
 
 #[test]
 fn a_late_change_by_a_background_job_is_not_ignored_as_daemon_noise() {
-    // The job is still running when the machine is inspected after the action. It writes its file
-    // while the idle machine is being watched for noise.
-    let project =
-        Project::with_actions(r#"actions.a = "(sleep 2; echo >>/etc/late) >/dev/null 2>&1 &";"#);
+    // The action leaves a process running, which writes the file again while `store` watches the idle
+    // machine for noise. If `store` took that write for noise, it would also ignore the first write.
+    let project = Project::with_actions(
+        r#"actions.a = ''
+          echo >>/etc/late
+          perl -e 'exit if fork; sleep 2; open F, ">>/etc/late"; print F "late"' >/dev/null 2>&1
+        '';"#,
+    );
     let report = project.store(&["converge", "--rerun", "--json"]).fails(1, &[]).json();
     assert_eq!(findings(&report), "idempotence a", "{report}");
+    assert!(changes(&report).contains(&"file /etc/late content".to_owned()), "{report}");
 }
 
 /// Actions that reveal an inexact restore. `note` lists some files, and `wreck` damages them.

@@ -1,9 +1,12 @@
 //! Tests that a run of `store vm` leaves a report when it is cut short by a signal or a host fault.
 
+use std::time::{Duration, Instant};
+
 use rustix::process::Signal;
 
 use crate::cases::script_only;
 use crate::support::{Daemon, Project};
+use crate::timing::Gate;
 
 /// Starts `store` in the background, and waits until the test script prints `!started`.
 ///
@@ -21,13 +24,23 @@ fn endless_spec() -> Project {
 
 #[test]
 fn a_signal_that_arrives_twice_leaves_the_whole_report() {
+    // A second SIGINT ends `store` at once, unless it follows the first within 500 ms. This is half
+    // of that time.
+    const MAX_GAP: Duration = Duration::from_millis(250);
     let project = endless_spec();
     for signal in [Signal::TERM, Signal::INT] {
-        let mut store = start_test(&project, &["vm"]);
-        store.signal(signal);
-        // Pause, because the kernel merges two pending signals of the same kind into one.
-        std::thread::sleep(std::time::Duration::from_millis(2));
-        store.signal(signal);
+        // Start again if the host has held up this thread between the two signals.
+        let mut store = loop {
+            let store = start_test(&project, &["vm"]);
+            let start = Instant::now();
+            store.signal(signal);
+            // Pause, because the kernel merges two pending signals of the same kind into one.
+            std::thread::sleep(Duration::from_millis(2));
+            store.signal(signal);
+            if start.elapsed() < MAX_GAP {
+                break store;
+            }
+        };
         assert_eq!(store.status(), None);
         assert_eq!(project.read("result/script.log"), "!started\n");
         assert!(project.read("result/junit.xml").contains("it was interrupted"));
@@ -49,22 +62,23 @@ fn sigkill_leaves_a_report_marked_as_unfinished() {
 
 #[test]
 fn a_host_fault_in_one_case_leaves_a_report_and_invalidates_nothing() {
-    let cases = r#"cases = {
-      a = "print('!a')";
-      b = "print('!started'); __import__('time').sleep(2)";
-      c = "print('!c')";
-    };"#;
-    let project = script_only("pass", cases);
-    project.store(&["vm"]).succeeds();
+    let gate = Gate::new();
+    let cases = format!(
+        r#"cases = {{ a = "print('!a')"; b = "print('!started'); {}"; c = "print('!c')"; }};"#,
+        gate.python()
+    );
+    let project = script_only("pass", &cases);
+    gate.open_during(|| project.store(&["vm"])).succeeds();
 
     // Delete the log directory of the running case, which is a fault of the host and not of the
-    // test.
+    // test. The directory is found through the log file that `store` has open.
     let mut store = start_test(&project, &["vm", "--rerun", "-j", "1"]);
     project.shell(&format!(
-        "for folder in $(readlink /proc/{}/fd/* | grep 'script.log$'); do rm -r \"${{folder%/*}}\"; done",
+        "for log in $(readlink /proc/{}/fd/* | grep 'script.log$'); do rm -r \"${{log%/*}}\"; done",
         store.id()
     ));
-    assert_eq!(store.status(), Some(3), "{}", store.output());
+    let status = gate.open_during(|| store.status());
+    assert_eq!(status, Some(3), "{}", store.output());
     assert!(store.output().contains("t/a: passed"), "{}", store.output());
     assert_eq!(project.read("result/cases/a/script.log"), "!a\n");
     assert!(project.read("result/junit.xml").contains(r#"skipped="2" errors="0" failures="1""#));

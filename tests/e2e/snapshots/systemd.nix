@@ -1,7 +1,10 @@
-# All that a systemd machine gets after its early boot. The test changes `word`.
-{ pkgs, ... }:
+# A machine with one of each thing that systemd gets only after the system snapshot: a job, a user, a
+# file, a network setting and units. snapshots.rs runs this spec three times. It replaces the
+# placeholders, changes `word` for the second run, and sets `isLastRun` for the third.
+{ pkgs, lib, ... }:
 let
   word = "@WORD@";
+  isLastRun = false;
   program = pkgs.writeShellScriptBin "program" "echo ${word} > /tmp/program; exec sleep infinity";
 in
 {
@@ -25,7 +28,8 @@ in
       script = ''
         cd /run/systemd/system
         printf '[Service]\nExecStart=touch /run/fired\n' > soon.service
-        date -d '+20 seconds' +'[Timer]%nAccuracySec=1ms%nOnCalendar=%F %T' > soon.timer
+        date -d '+@TIMER_SECONDS@ seconds' +%s > /run/due
+        date -d "@$(cat /run/due)" +'[Timer]%nAccuracySec=1ms%nOnCalendar=%F %T' > soon.timer
         systemctl start soon.timer
       '';
     };
@@ -33,12 +37,19 @@ in
   testScript = ''
     import time
     machine.wait_for_unit("multi-user.target")
-    assert abs(float(machine.succeed("date +%s")) - time.time()) < 10
+    # The only output is the number of seconds until the timer is due.
+    print(int(machine.succeed("cat /run/due")) - int(machine.succeed("date +%s")))
+    before, guest_time, after = time.time(), float(machine.succeed("date +%s")), time.time()
+    assert before - 10 < guest_time < after + 10
     machine.wait_until_succeeds("test -s /tmp/program")
     assert machine.succeed("cat /run/early /tmp/program; stat -c %U /tmp/program") == "${word}${word}\n${word}\n"
     machine.succeed("grep -x ${toString (1300 + builtins.stringLength word)} /sys/class/net/eth1/mtu")
-    machine.succeed("systemctl is-system-running; systemctl is-active soon.timer; test ! -e /run/fired")
+    machine.succeed("systemctl is-system-running; systemctl is-active soon.timer")
+    ${lib.optionalString isLastRun "machine.succeed('test ! -e /run/fired')"}
   '';
-  cases.one = ''machine.succeed("systemctl stop program; ! systemctl is-active program")'';
-  cases.two = ''machine.succeed("systemctl is-active program; logger forked"); machine.wait_for_console_text("forked")'';
+  # systemd and its journal must also work after a snapshot of the running test has been restored.
+  cases = lib.optionalAttrs isLastRun {
+    one = ''machine.succeed("systemctl stop program; ! systemctl is-active program")'';
+    two = ''machine.succeed("systemctl is-active program; logger forked"); machine.wait_for_console_text("forked")'';
+  };
 }
