@@ -1,9 +1,9 @@
 //! Tests the README's example, `examples/greet`: a first run with an empty store, runs as different
 //! users, and the work that is repeated after an edit.
 
+use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{fs, path::Path};
 
 use crate::support::{NOBODY, Project, Run, STORE, Server, fixture, nonce, require_root};
 
@@ -82,12 +82,23 @@ fn the_example_runs_for_the_root_user() {
     assert!(run.work().contains(&"testing greet"), "{}", run.stderr);
 }
 
-/// The agent runs inside guests, so it must not depend on the host's C library, or on the guest
-/// having a similar version. The test starts the agent in a root file system without a C library.
+/// The agent is the program that `store` runs as the first process of a VM. It starts before the VM's
+/// root file system is mounted, so it must not ask for a dynamic loader.
 #[test]
 fn the_agent_needs_no_c_library() {
-    let agent_directory = Path::new(env!("STORE_AGENT")).parent().unwrap();
-    let root = store_sandbox::SandboxRootfs::ReadOnly(agent_directory.to_owned());
-    let agent = store_sandbox::Sandbox::new(root, "/store-agent").spawn().unwrap();
-    assert!(agent.wait().code().is_some());
+    // These are types of ELF segments. `PT_INTERP` names the dynamic loader.
+    const PT_LOAD: usize = 1;
+    const PT_INTERP: usize = 3;
+    let agent = fs::read(env!("STORE_AGENT")).unwrap();
+    assert!(agent.starts_with(b"\x7fELF\x02\x01"), "the agent is not a 64-bit little-endian ELF");
+    let integer_at = |offset: usize, size: usize| {
+        agent[offset..offset + size].iter().rfold(0_usize, |value, byte| (value << 8) | usize::from(*byte))
+    };
+    // The ELF header locates the table of segments. Each entry starts with the segment's type.
+    let table_offset = integer_at(0x20, 8);
+    let entry_size = integer_at(0x36, 2);
+    let entry_count = integer_at(0x38, 2);
+    let types: Vec<usize> =
+        (0..entry_count).map(|index| integer_at(table_offset + index * entry_size, 4)).collect();
+    assert!(types.contains(&PT_LOAD) && !types.contains(&PT_INTERP), "{types:?}");
 }

@@ -1,7 +1,10 @@
 //! Tests of `pkgs.pythonEnv`, which pins and installs Python requirements, and of the pytest
 //! plugin's forks. The package indexes are servers on loopback.
 
+use std::fs;
 use std::io::{Cursor, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use crate::machines::spec;
 use crate::support::{Project, Run, Server, nonce, third_party_program};
@@ -30,6 +33,26 @@ fn wheel(name: &str, version: &str, requires: &str, code: &str) -> Vec<u8> {
     zip.finish().unwrap().into_inner()
 }
 
+/// Returns the store's build logs and single-file objects, such as derivations, that contain `text`.
+/// Only files that were written at or after `since`, in seconds since the epoch, are searched.
+fn new_store_files_containing(project: &Project, since: i64, text: &str) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for directory in ["store", "logs"] {
+        for entry in fs::read_dir(project.store_directory.join(directory)).unwrap().flatten() {
+            // All objects have the same modification time, so only the change time tells their age.
+            let is_new = entry.metadata().is_ok_and(|file| file.is_file() && file.ctime() >= since);
+            // Another test may remove its own files from the shared store meanwhile.
+            if is_new
+                && let Ok(bytes) = fs::read(entry.path())
+                && bstr::ByteSlice::contains_str(&bytes[..], text)
+            {
+                found.push(entry.path());
+            }
+        }
+    }
+    found
+}
+
 #[test]
 fn requirements_are_pinned_by_hash_and_index_credentials_are_not_stored() {
     let project = Project::with_packages().online();
@@ -44,7 +67,7 @@ fn requirements_are_pinned_by_hash_and_index_credentials_are_not_stored() {
     publish("1.0");
     let index = project.path("index");
     let server = Server::custom(None, move |request| {
-        let names = std::fs::read_dir(&index)
+        let names = fs::read_dir(&index)
             .unwrap()
             .map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let page = String::from_iter(names.map(|name| format!("<a href='/{name}'>{name}</a>")));
@@ -53,7 +76,7 @@ fn requirements_are_pinned_by_hash_and_index_credentials_are_not_stored() {
         if authorization.is_none_or(|header| header != "Basic dXNlcjp2ZXJ5LWhpZGRlbg==") {
             return ("401 Unauthorized".into(), Vec::new());
         }
-        match std::fs::read(index.join(&request.path)) {
+        match fs::read(index.join(&request.path)) {
             Ok(file) => ("200 OK".into(), file),
             Err(_) => ("200 OK\r\nContent-Type: text/html".into(), page.into()),
         }
@@ -79,12 +102,12 @@ fn requirements_are_pinned_by_hash_and_index_credentials_are_not_stored() {
             && lock.contains("helper-1.0-py3-none-any.whl")
             && !lock.contains("127.0.0.1")
     );
-    let derivations = "find ../root/store -maxdepth 1 -type f -newer requirements.txt"
-        .replace("../root", "\"$STORE_ROOT\"");
-    assert_eq!(
-        project.shell(&format!("{derivations} -exec grep -l very-hidden {{}} + || true")),
-        ""
-    );
+    assert!(!lock.contains("very-hidden"), "{lock}");
+    let start_time = project.path("requirements.txt").metadata().unwrap().ctime();
+    let search = |text: &str| new_store_files_containing(&project, start_time, text);
+    // The search must reach the files that describe this environment, or it would prove nothing.
+    assert!(!search("tool-1.0-py3-none-any.whl").is_empty());
+    assert_eq!(search("very-hidden"), Vec::<PathBuf>::new());
 
     // A wheel whose hash differs from the pin is refused, and a newer version does not move the
     // pin.
@@ -144,12 +167,12 @@ fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
     let server_marker = escape_marker.clone();
     let server = Server::custom(None, move |request| {
         if request.path == "escaped" {
-            std::fs::write(&server_marker, "").unwrap();
+            fs::write(&server_marker, "").unwrap();
         }
-        let names = std::fs::read_dir(&served_index).unwrap();
+        let names = fs::read_dir(&served_index).unwrap();
         let names = names.map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let page = String::from_iter(names.map(|name| format!("<a href='/{name}'>{name}</a>")));
-        match std::fs::read(served_index.join(&request.path)) {
+        match fs::read(served_index.join(&request.path)) {
             Ok(file) => ("200 OK".into(), file),
             Err(_) => ("200 OK\r\nContent-Type: text/html".into(), page.into()),
         }

@@ -6,6 +6,7 @@ mod clients;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use rustix::process::Signal;
@@ -195,28 +196,40 @@ fn tokens_grant_read_or_write_access() {
 fn concurrent_clients_get_complete_values_while_old_values_are_evicted() {
     let project = Project::empty();
     let (_server, url) = &project.serve(&["--max-size", "6M"]);
-    let size = |seed: usize| [100, 20_000, 400_000][seed % 3];
-    thread::scope(|scope| {
-        for client in 0..16 {
-            scope.spawn(move || {
-                for seed in client * 10..client * 10 + 10 {
-                    let value =
-                        [&usize::to_le_bytes(seed)[..], &random_bytes(seed, size(seed))].concat();
-                    assert_eq!(
-                        send_as_writer(url, &format!("PUT /kv/{}", seed % 40), &value).0,
-                        200
-                    );
-                    match send_as_writer(url, &format!("GET /kv/{}", seed * 7 % 40), b"") {
-                        (200, got) => {
-                            let seed = usize::from_le_bytes(got[..8].try_into().unwrap());
-                            assert!(got[8..] == random_bytes(seed, size(seed)));
-                        }
-                        (status, _) => assert_eq!(status, 404),
-                    }
+    const CLIENTS: usize = 16;
+    const WRITES_PER_CLIENT: usize = 10;
+    const KEYS: usize = 40;
+    // A value starts with its seed, so that a reader can tell what the rest must be.
+    let value_for = |seed: usize| {
+        let size = [100, 20_000, 400_000][seed % 3];
+        [&seed.to_le_bytes()[..], &random_bytes(seed, size)].concat()
+    };
+    let hits = AtomicUsize::new(0);
+    let run_client = |client: usize| {
+        for seed in client * WRITES_PER_CLIENT..(client + 1) * WRITES_PER_CLIENT {
+            let put = format!("PUT /kv/{}", seed % KEYS);
+            assert_eq!(send_as_writer(url, &put, &value_for(seed)).0, 200);
+            // Read the key that has just been written, and a key that other clients write.
+            for key in [seed % KEYS, seed * 7 % KEYS] {
+                let (status, value) = send_as_writer(url, &format!("GET /kv/{key}"), b"");
+                if status != 404 {
+                    assert_eq!(status, 200);
+                    let writer_seed = usize::from_le_bytes(value[..8].try_into().unwrap());
+                    assert!(writer_seed % KEYS == key && value == value_for(writer_seed));
+                    hits.fetch_add(1, Ordering::Relaxed);
                 }
-            });
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for client in 0..CLIENTS {
+            scope.spawn(move || run_client(client));
         }
     });
+    // The limit leaves room for most of the keys, so at least a quarter of the reads must be hits.
+    let reads = 2 * CLIENTS * WRITES_PER_CLIENT;
+    let hits = hits.load(Ordering::Relaxed);
+    assert!(hits >= reads / 4, "only {hits} of {reads} reads found a value");
     let used: u64 = project.shell("du -sB1 ../root | cut -f1").trim().parse().unwrap();
     assert!(metric(url, "store_evicted_objects_total") > 0 && used < 7 << 20, "{used}");
     // NARs whose `.narinfo` never arrives do not take up space that new values need.

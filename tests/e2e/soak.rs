@@ -3,7 +3,8 @@
 //!
 //! The environment variable `SOAK_MINUTES` sets the duration, which is an hour by default.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
@@ -46,6 +47,11 @@ const COMMANDS: [(usize, &str); 9] = [
     (1, "verify"),
 ];
 
+/// Returns the names of the files in `/dev/shm`.
+fn shared_memory_files() -> BTreeSet<OsString> {
+    fs::read_dir("/dev/shm").unwrap().flatten().map(|entry| entry.file_name()).collect()
+}
+
 #[test]
 #[ignore = "it takes an hour; run it with scripts/test --all"]
 fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
@@ -55,7 +61,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
     let mirror = Server::for_directory(&fixture().mirror);
     project.write("default.nix", SPEC);
     let mirrors = fixture().mirrors(&mirror.url);
-    let shared_memory_files = fs::read_dir("/dev/shm").unwrap().count();
+    let earlier_shared_memory = shared_memory_files();
 
     let work = |worker: u64| {
         let mut state = worker + 1;
@@ -115,7 +121,12 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
                 .contains(unique_suffix)
         })
     });
-    assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), shared_memory_files);
+    // Other tests create and remove files in `/dev/shm` too. A leaked file is a new file that stays.
+    let mut suspects = &shared_memory_files() - &earlier_shared_memory;
+    eventually(&format!("the new files {suspects:?} in /dev/shm are gone"), || {
+        suspects = &suspects & &shared_memory_files();
+        suspects.is_empty()
+    });
     project.store(&["verify"]).succeeds();
     project.store(&["gc"]).succeeds();
     project.store(&["verify"]).succeeds();
