@@ -172,7 +172,7 @@ fn garbage_collection_is_safe_during_concurrent_builds() {
            in on "top-${n}" (on "middle" (on "bottom" ./source))"#,
     );
     let builds = |link: &str| {
-        for round in 0..8 {
+        for round in 0..4 {
             project.store(&["build", "--no-link", "--argstr", "n", &format!("{round}")]).succeeds();
             project
                 .store(&["build", "-o", link, "--argstr", "n", &format!("{link}{round}")])

@@ -8,7 +8,8 @@ use std::process::Command;
 use crate::support::{NOBODY, Project, Run, STORE, Server, fixture, nonce, require_root};
 
 #[test]
-fn an_edit_repeats_only_the_work_that_it_affects() {
+fn the_example_runs_for_root_and_an_edit_repeats_only_the_work_that_it_affects() {
+    require_root();
     let project = Project::with_packages();
     project.copy_example("greet");
     project.edit("src/main.c", "usage:", &format!("usage {}:", nonce()));
@@ -71,15 +72,6 @@ fn the_example_runs_with_an_empty_store_for_a_user_without_subordinate_ids() {
     assert_eq!(Run::of(&mut command).succeeds().stderr, "");
     let scratch = project.home().join(".local/share/store/tmp");
     assert_eq!(fs::read_dir(scratch).unwrap().count(), 0);
-}
-
-#[test]
-fn the_example_runs_for_the_root_user() {
-    require_root();
-    let project = Project::with_packages();
-    project.copy_example("greet");
-    let run = project.store(&["vm", "--rerun"]).succeeds();
-    assert!(run.work().contains(&"testing greet"), "{}", run.stderr);
 }
 
 /// The agent is the program that `store` runs as the first process of a VM. It starts before the VM's

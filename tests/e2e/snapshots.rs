@@ -80,14 +80,19 @@ assert machine.succeed("date +%F") == "2001-02-03\n" and "Linux" in machine.succ
 print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
     spec(&project, &machine, script);
     assert_eq!(start_methods(&run_vm(&project, "--cold")), ["cold"]);
-    let mut random_outputs = vec![project.read("result/script.log")];
-    for (from, to) in [("", ""), ("echo first", "echo second")] {
-        project.edit("default.nix", from, to);
+    // Each restore must reseed the guest's random numbers, so the script never prints the same UUID.
+    let mut uuids = vec![project.read("result/script.log")];
+    let mut assert_restored_from_ready = || {
         assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
         assert!(project.read("result/machines/machine/console.log").contains(&marker));
-        assert!(!random_outputs.contains(&project.read("result/script.log")), "{random_outputs:?}");
-        random_outputs.push(project.read("result/script.log"));
-    }
+        let uuid = project.read("result/script.log");
+        assert!(!uuids.contains(&uuid), "{uuids:?}");
+        uuids.push(uuid);
+    };
+    assert_restored_from_ready();
+    // Without systemd, a job (a declared background program) starts after the ready snapshot.
+    project.edit("default.nix", "echo first", "echo second");
+    assert_restored_from_ready();
 
     for file in ["machine.pages", "machine.devices"] {
         let all = find_snapshots(&project, "ready", &marker).into_iter();
