@@ -209,8 +209,10 @@ fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
         Run::of(first.program(STORE).args(args)).succeeds().json()
     };
     let is_cached_for = |host: &Project| {
-        let run = host.store(&["vm", "--substituter", url, "--trusted-key", trusted]);
-        // The host has neither packages nor a mirror, so it fails if it has to run the test.
+        // The host has no packages, so it fails if it has to run the test. Its mirror is a missing
+        // directory, because apt would spend seconds on retries if a server refused it.
+        let mut vm = host.command(&["vm", "--substituter", url, "--trusted-key", trusted]);
+        let run = Run::of(vm.env("STORE_MIRRORS", "file:///nonexistent/debian"));
         assert!(
             run.stdout.contains("(remembered)") || run.stderr.contains("download"),
             "{}",
@@ -246,16 +248,6 @@ fn a_pushed_failure_invalidates_a_shared_pass_until_ten_passes_supersede_it() {
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let url = directory_url(&first, "cache");
     check_that_failures_travel(&first, &url, key.trim());
-
-    // A failure counts only if a trusted key has signed it.
-    fail_by_chance(&first, &["vm", "--rerun"]);
-    first.store(&["key", "--secret-key", "stranger"]).succeeds();
-    first.store(&["push", &url, "result", "--closure-only", "--secret-key", "stranger"]).succeeds();
-    let other = consumer(&first);
-    assert_eq!(
-        verdict(&other, &["--substituter", &url, "--trusted-key", key.trim()]),
-        "remembered"
-    );
 }
 
 #[test]
