@@ -25,7 +25,6 @@ fn puppet_modules_generated_resources_and_refreshes_are_supported() {
     assert_eq!(actions[0]["place"], "modules/app/manifests/init.pp:2");
 
     let invalid_manifests = [
-        ("file { '/a':\r\n  ensure => }\r\n", "site.pp, line: 2"),
         ("include nosuch", "Could not find class ::nosuch"),
         (
             "notify { 'a': } -> notify { 'b': } -> Notify['a']",
@@ -39,7 +38,11 @@ fn puppet_modules_generated_resources_and_refreshes_are_supported() {
             .store(&["converge"])
             .fails(2, &["Puppet does not take the script", message]);
     }
-    project.write("SITE.PP", "}").store(&["converge", "SITE.PP"]).fails(2, &["SITE.PP, line: 1"]);
+    // A manifest can also be given without a spec, whatever the case of its extension.
+    project.write("SITE.PP", "file { '/a':\r\n  ensure => }\r\n");
+    project
+        .store(&["converge", "SITE.PP"])
+        .fails(2, &["Puppet does not take the script", "SITE.PP, line: 2"]);
 }
 
 #[test]

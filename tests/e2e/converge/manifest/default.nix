@@ -1,5 +1,4 @@
-{ pkgs }:
+{ ... }:
 {
-  machine.environment.systemPackages = [ pkgs.ca-certificates pkgs.curl ];
   puppet = { manifest = ./site.pp; hiera = ./hiera/hiera.yaml; };
 }
