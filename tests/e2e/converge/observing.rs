@@ -5,67 +5,78 @@
 use serde_json::Value;
 
 use super::findings;
-use crate::support::Project;
+use crate::support::{Project, Run};
 
-/// Pairs of an action and the changes that its second run must report. An empty string means that
-/// the action must pass.
-const CHANGES: [(&str, &str); 21] = [
-    ("echo $RANDOM$RANDOM >/dev/shm/a", "file /dev/shm/a content"),
-    ("test -e /a && ip address add 10.0.0.1/32 dev eth1 || touch /a", "address 10.0.0.1 added"),
+/// Commands that change files, processes and mounts, for [`check_second_run`].
+const SYSTEM_CHANGES: &[(&str, &[&str])] = &[
+    ("echo $n >/dev/shm/a", &["file /dev/shm/a content"]),
+    ("date +%N >/etc/a", &["file /etc/a content"]),
+    ("cp -p /etc/passwd /etc/b", &["file /etc/b rewritten"]),
+    ("cp -p /etc/passwd /etc/c.new; mv /etc/c.new /etc/c", &["file /etc/c rewritten"]),
+    ("[ $n = 1 ] || chmod u+s /usr/bin/env", &["file /usr/bin/env mode"]),
+    ("[ $n = 1 ] || chown -h nobody /bin", &["file /bin owner"]),
+    ("ln -sfn $n /link", &["file /link target"]),
+    ("[ $n = 1 ] || rm -rf /usr/share/doc", &["file /usr/share/doc removed"]),
     (
-        "test -e /a && sysctl net.ipv4.ip_default_ttl=9 || touch /a",
-        "sysctl net.ipv4.ip_default_ttl replaced",
+        "[ $n = 1 ] || { rm -r /etc/skel; mkdir /etc/skel; touch /etc/skel/.{bashrc,bash_logout} -r /etc/passwd; }",
+        &["file /etc/skel/.bash_logout content", "file /etc/skel/.bashrc content", "file /etc/skel/.profile removed"],
     ),
-    ("#!/usr/bin/perl\r\nmkdir '/a' or mkdir '/b'", "file /b added"),
-    ("date +%N >/etc/a", "file /etc/a content"),
-    ("cp -p /etc/passwd /etc/a", "file /etc/a rewritten"),
-    ("cp -p /etc/passwd /etc/b; mv /etc/b /etc/a", "file /etc/a rewritten"),
-    ("test -e /a && chmod u+s /usr/bin/env || touch /a", "file /usr/bin/env mode"),
-    ("test -e /a && chown -h nobody /bin || touch /a", "file /bin owner"),
-    ("ln -sfn $RANDOM$RANDOM /a", "file /a target"),
-    ("test -e /a && rm -r /usr/share/doc || touch /a", "file /usr/share/doc removed"),
+    ("if [ $n = 1 ]; then touch /run/a; else rm -r /run/a; mkdir /run/a; fi", &["file /run/a replaced"]),
+    ("[ $n = 1 ] || setcap cap_kill=ep /ran", &["file /ran attributes"]),
     (
-        "test -e /a && rm -r /etc/skel && mkdir /etc/skel && touch /etc/skel/.{bashrc,bash_logout} -r /etc/passwd || touch /a",
-        "file /etc/skel/.bash_logout content, file /etc/skel/.bashrc content, file /etc/skel/.profile removed",
-    ),
-    ("test -e /run/a && rm /run/a && mkdir /run/a || touch /run/a", "file /run/a replaced"),
-    ("test -e /a && setcap cap_kill=ep /a || touch /a", "file /a attributes"),
-    ("sleep 999 &", "process sleep 999 added"),
-    (
-        "test -e /a && { socat -u UDP6-RECV:7 - & until grep -q :0007 /proc/net/udp6; do :; done; } || touch /a",
-        "process socat -u UDP6-RECV:7 - added, port udp [::]:7 added",
-    ),
-    ("mount -t tmpfs none /mnt", "mount /mnt added"),
-    (
-        "test -e /a && ip route add 10.0.0.0/8 via 192.168.1.9 || touch /a",
-        "route 10.0.0.0/8 via 192.168.1.9 dev eth1 metric 0 added",
+        "[ $n = 1 ] || { sleep 999 & until grep -qa ^sleep /proc/$!/cmdline; do :; done; }",
+        &["process sleep 999 added"],
     ),
     (
-        "chmod 644 /etc/passwd; chown root /usr/bin/env; ln -sfn /etc /a; mkdir -p /b; touch /tmp/x; rm /tmp/x",
-        "",
+        "[ $n = 1 ] || { socat -u UDP6-RECV:7 - & until grep -q :0007 /proc/net/udp6; do :; done; }",
+        &["process socat -u UDP6-RECV:7 - added", "port udp [::]:7 added"],
     ),
-    ("date >>/var/log/mine.log; date >>/srv/ignored", ""),
+    ("mount -t tmpfs none /mnt", &["mount /mnt added"]),
+    ("[ $n = 1 ] || ip address replace 10.0.0.1/32 dev eth1", &["address 10.0.0.1 added"]),
     (
-        "pgrep -f 'tick[s]' || setsid -f sh -c 'while date +%N >/srv/tick$0; do sleep 0.02; done' s ticks",
-        "",
+        "[ $n = 1 ] || ip route replace 10.0.0.0/8 via 192.168.1.9",
+        &["route 10.0.0.0/8 via 192.168.1.9 dev eth1 metric 0 added"],
     ),
+    ("[ $n = 1 ] || sysctl net.ipv4.ip_default_ttl=9", &["sysctl net.ipv4.ip_default_ttl replaced"]),
 ];
 
 #[test]
-fn every_kind_of_change_is_detected_and_noise_is_ignored() {
-    let machine = r#"machine.environment.systemPackages = with pkgs; [ iproute2 libcap2-bin mount procps socat ];"#;
-    let project = Project::with_actions(&format!(
-        r#"{machine} ignore.files = [ "/srv/ign*/" ]; actions.a = ./action.sh;"#
-    ));
-    project.write("action.sh", ":").fetch_configuration(&[]);
-    for (action, expected) in CHANGES {
-        // The file has a byte order mark and a CRLF line ending, as if a Windows editor had saved
-        // it.
-        project.write("action.sh", format!("\u{feff}{action}\r\n"));
-        let report = project.store(&["converge", "--rerun", "--json"]).json();
-        assert_eq!(changes(&report).join(", "), expected, "{action}: {report}");
-        assert_eq!(report["passed"], expected.is_empty(), "{action}: {report}");
-    }
+fn changes_to_files_processes_ports_and_mounts_are_detected() {
+    check_second_run(TOOLS, "systemd.enable = false;", "container", SYSTEM_CHANGES);
+}
+
+/// Runs `store converge --json` on a spec whose only action is a file that holds `script`. The file has a
+/// byte order mark and CRLF line endings, as if a Windows editor had saved it.
+fn converge_windows_file(script: &str) -> Run {
+    let project =
+        Project::with_actions(r#"ignore.files = [ "/srv/ign*/" ]; actions.a = ./action.sh;"#);
+    project.write("action.sh", format!("\u{feff}{script}\n").replace('\n', "\r\n"));
+    project.store(&["converge", "--rerun", "--json"])
+}
+
+#[test]
+fn an_action_can_name_its_interpreter() {
+    let run = converge_windows_file("#!/usr/bin/perl\nmkdir '/a' or mkdir '/b'");
+    let report = run.fails(1, &[]).json();
+    assert_eq!(changes(&report), ["file /b added"], "{report}");
+}
+
+#[test]
+fn unchanged_settings_ignored_files_and_the_writes_of_a_daemon_are_not_reported() {
+    // The first run starts a daemon that keeps appending to `/srv/ticks`. Each run waits for such a
+    // write, so that the file always changes during the assertion.
+    let script = r#"
+        chmod 644 /etc/passwd; chown root /usr/bin/env; ln -sfn /etc /a; mkdir -p /b
+        touch /tmp/x; rm /tmp/x
+        date >>/var/log/mine.log; date >>/srv/ignored
+        if [ ! -e /srv/ticks ]; then
+          touch /srv/ticks
+          perl -e 'exit if fork; open F, ">>/srv/ticks";
+            while (1) { syswrite F, "x"; select undef, undef, undef, 0.02 }' >/dev/null 2>&1
+        fi
+        size=$(stat -c %s /srv/ticks)
+        until [ $(stat -c %s /srv/ticks) -gt $size ]; do :; done"#;
+    converge_windows_file(script).succeeds();
 }
 
 /// Returns the changes of the report's first finding, each in the form "file /a added".
@@ -102,8 +113,9 @@ fn check_second_run(packages: &str, machine: &str, backend: &str, lines: &[(&str
     assert_eq!(seen, expected, "{report}");
 }
 
-/// The packages that the network and kernel commands in this file need.
-const NETWORK_TOOLS: &str = "e2fsprogs iproute2 ipset iptables kmod mount nftables procps";
+/// The packages that the commands in this file need. One list serves several tests, so that they share
+/// one root file system.
+const TOOLS: &str = "e2fsprogs iproute2 ipset iptables kmod libcap2-bin mount nftables procps socat";
 
 /// Network commands that work in both containers and guests, for [`check_second_run`]. A command
 /// with an empty list leaves the configuration as it was.
@@ -152,7 +164,7 @@ const NETWORK_CHANGES: &[(&str, &[&str])] = &[
 
 #[test]
 fn firewall_and_network_changes_are_detected() {
-    check_second_run(NETWORK_TOOLS, "systemd.enable = false;", "container", NETWORK_CHANGES);
+    check_second_run(TOOLS, "systemd.enable = false;", "container", NETWORK_CHANGES);
 }
 
 #[test]
@@ -170,7 +182,7 @@ fn kernel_and_network_changes_are_detected_in_a_guest() {
     ];
     let machine = r#"systemd.enable = false;
       virtualisation = { backend = "qemu"; emptyDiskImages = [ 16 ]; };"#;
-    check_second_run(NETWORK_TOOLS, machine, "qemu", &[NETWORK_CHANGES, guest_only].concat());
+    check_second_run(TOOLS, machine, "qemu", &[NETWORK_CHANGES, guest_only].concat());
 }
 
 #[test]
