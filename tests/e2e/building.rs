@@ -7,8 +7,8 @@ use crate::timing::Gate;
 
 /// Runs `store build` in a new project whose `default.nix` has `expression` on line 2.
 ///
-/// The expression can use `pkgs`, `lib` and `nonce`. A derivation that includes `nonce` is never a
-/// cache hit in the store that the tests share.
+/// The expression can use `pkgs`, `lib` and `nonce`, which is a unique number as a string. A derivation
+/// that includes `nonce` is never a cache hit in the store that the tests share.
 fn build_expression(expression: &str) -> (Project, Run) {
     let project = Project::with_packages();
     let head = format!("{{ pkgs, lib }}: let nonce = \"{}\"; in", nonce());
@@ -75,7 +75,7 @@ fn a_hash_mismatch_reports_the_expected_and_the_actual_hash() {
     assert_eq!(project.read("result"), "hello");
 }
 
-/// `specs/nix-paths.txt` lists the paths that Nix 2.26 gives these derivations.
+/// `specs/nix-paths.txt` lists the paths that Nix 2.26 gives the derivations in `specs/nix-paths.nix`.
 #[test]
 fn plain_and_content_addressed_derivations_get_the_same_paths_as_in_nix() {
     let (project, run) = build_expression(include_str!("specs/nix-paths.nix"));
@@ -135,6 +135,8 @@ fn run_time_packages_propagate_from_file_and_directory_outputs() {
 #[test]
 fn a_symlink_in_an_output_does_not_make_the_builder_read_host_files() {
     let project = Project::with_packages();
+    // `store` reads an input's run-time packages from its file `nix-support/debian-packages`. If it
+    // followed the symlink to this file on the host, the invalid contents would fail the build.
     project.write("private/debian-packages", "NOT=a-package");
     let link = r#"pkgs.runCommand "a" { to = toString ./private; } "mkdir $out; ln -s \"$to\" $out/nix-support""#;
     project

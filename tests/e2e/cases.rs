@@ -1,8 +1,10 @@
 //! Tests the `cases` of a system test under `store vm`.
 //!
-//! A case is a list of steps that run after the test script. Steps that several cases share run
-//! once, and the test then forks from a snapshot. These tests check what a fork preserves, which
-//! results are cached, and how cases are selected and reported.
+//! A system test is described by a Nix file, its spec. The spec's `testScript` sets up the machines.
+//! Each of its `cases` is then a list of steps, which are pieces of Python. Steps that several cases
+//! share run once, and each case continues on a fork: a copy of the machines that is restored from a
+//! snapshot. These tests check what a fork preserves, which results are cached, and how cases are
+//! selected and reported. The output of `store` calls a cached pass "remembered".
 
 use std::collections::BTreeSet;
 
@@ -13,8 +15,8 @@ use crate::support::{Project, Run, Terminal, nonce};
 use crate::timing::{Gate, with_enough_time};
 
 /// Creates a project whose test, named `t`, has no machines. In its `default.nix`, `script` starts
-/// on line 2 and `cases` starts on the line after the script. A nonce prevents cache hits from
-/// earlier runs.
+/// on line 2 and `cases` starts on the line after the script. The script ends in a comment with a
+/// unique number, which prevents cache hits from earlier runs.
 pub(crate) fn script_only(script: &str, cases: &str) -> Project {
     let project = Project::with_packages();
     let nonce = nonce();
@@ -24,6 +26,7 @@ pub(crate) fn script_only(script: &str, cases: &str) -> Project {
 }
 
 /// Returns the words that the steps printed with `print("!word")`, sorted and joined by spaces.
+/// `store` shows each line of a script's output after `> `, and the `!` only makes a word easy to find.
 pub(crate) fn printed(run: &Run) -> String {
     let mut words: Vec<_> =
         run.stderr.lines().filter_map(|line| Some(line.split_once("> !")?.1)).collect();
@@ -62,8 +65,8 @@ fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     assert_eq!(drawn.iter().flat_map(|text| text.lines()).collect::<BTreeSet<_>>().len(), 8);
     assert_eq!(project.read("result/set-up"), "once");
     assert!(!project.path("result/cases/two/set-up").exists());
-    // The frame was sent before the fork. The case's packet capture and command log both include
-    // that shared step.
+    // The shared step sent the word "first" before the fork. The case's packet capture and command log
+    // both include that step.
     assert!(project.read("result/cases/two/network/vlan1.pcap").contains("first\n"));
     assert!(project.read("result/cases/two/machines/a/commands.log").starts_with("$ echo first"));
     assert!(
@@ -171,11 +174,13 @@ fn each_case_has_its_own_timeout() {
 
 #[test]
 fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
+    // A fork rebuilds the script's variables by replaying the script with recorded answers. That can
+    // recreate neither a thread nor data from outside.
     let cases = r#"cases = { a = "check()"; b = "check() # b"; };"#;
-    let starts_thread = "import threading; it = threading.Thread(target=threading.Event().wait, daemon=True); \
-                  it.start(); print('!setup'); check = lambda: t.assertTrue(it.is_alive())";
-    let reads_random_bytes = "print('!setup'); it = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
-                  with subtest(it): pass";
+    let starts_thread = "import threading; thread = threading.Thread(target=threading.Event().wait, daemon=True); \
+                  thread.start(); print('!setup'); check = lambda: t.assertTrue(thread.is_alive())";
+    let reads_random_bytes = "print('!setup'); name = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
+                  with subtest(name): pass";
     for (script, reason) in [
         (starts_thread, "a thread of the script's"),
         (reads_random_bytes, "it asked something new"),
@@ -190,6 +195,7 @@ fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
 #[test]
 fn repeat_says_how_often_a_case_fails() {
     let cases = r#"cases.coin = "assert random.random() < 0.5"; cases.sure = "print('!sure')";"#;
+    // The chance that `coin` has the same outcome 24 times is 1 in 8 million.
     let project = script_only("import random; print('!setup')", cases);
     let run = project.store(&["vm", "--json", "--repeat", "24"]).fails(1, &["t/coin failed"]);
     assert_eq!(printed(&run), format!("setup{}", " sure".repeat(24)));
@@ -258,9 +264,9 @@ fn a_test_set_may_refer_to_its_specs_by_path() {
 #[test]
 fn a_failure_lists_the_network_faults_that_are_still_active() {
     let spec = r#"{ nodes = { a = { }; b = { }; }; defaults.systemd.enable = false; cases.x = "net.cut(b, a)\nassert False"; testScript = "pass"; }"#;
-    let parts = ["faults still hold for b → a", "failed at step 1 (from `net.cut(b, a) …`)"];
-    let run = Project::with_packages().store(&["vm", "-E", spec]).fails(1, &parts[..1]);
-    assert!(run.stdout.contains(parts[1]), "{}", run.stdout);
+    let run = Project::with_packages().store(&["vm", "-E", spec]);
+    let stdout = run.fails(1, &["faults still hold for b → a"]).stdout;
+    assert!(stdout.contains("failed at step 1 (from `net.cut(b, a) …`)"), "{stdout}");
 }
 
 #[test]

@@ -11,6 +11,8 @@ use std::time::Duration;
 use crate::support::{Project, Run, assert_store_verifies, eventually, nonce};
 use crate::timing::Gate;
 
+const MIB: u64 = 1 << 20;
+
 /// Moves the last use of every object a minute into the past. An object that is used next is then
 /// the most recently used one, however coarse the file system's clock is.
 fn age_objects(project: &Project) {
@@ -53,14 +55,14 @@ fn a_result_link_keeps_its_closure_and_the_build_stays_cached() {
     );
     project.store(&["build"]).succeeds();
     let predicted = removed_names(project.store(&["gc", "--dry-run", "--json"]));
-    let gone = removed_names(project.store(&["gc", "--json"]));
-    assert_eq!(gone, predicted);
+    let removed = removed_names(project.store(&["gc", "--json"]));
+    assert_eq!(removed, predicted);
     for (name, is_garbage) in
         [("tool", true), ("debian-base", true), ("data", false), ("app", false)]
     {
-        assert_eq!(gone.iter().any(|removed| removed == name), is_garbage, "{name}");
+        assert_eq!(removed.iter().any(|object| object == name), is_garbage, "{name}");
     }
-    assert!(disk_usage(&project) < 4 << 20);
+    assert!(disk_usage(&project) < 4 * MIB);
     assert_store_verifies(&project.store_directory);
     assert_eq!(project.store(&["build"]).succeeds().work(), [""; 0]);
     assert_eq!(project.store(&["log", "result"]).succeeds().stdout, "said\n");
@@ -88,12 +90,12 @@ fn max_size_removes_least_recently_used_objects_until_the_store_fits() {
     project.store(&["verify"]).succeeds();
     assert_eq!(removed_names(project.store(&["gc", "--json", "--max-size", "1G"])), [""; 0]);
     assert_eq!(removed_names(project.store(&["gc", "--json", "--max-size", "3.5M"])), ["c", "d"]);
-    assert!(disk_usage(&project) <= 7 << 19);
+    assert!(disk_usage(&project) <= 7 * MIB / 2);
     assert_eq!(
         removed_names(project.store(&["gc", "--json", "--max-size", "1.5M"])),
         ["e", "user", "b"]
     );
-    assert!(a.exists() && disk_usage(&project) <= 3 << 19);
+    assert!(a.exists() && disk_usage(&project) <= 3 * MIB / 2);
 }
 
 #[test]
@@ -102,6 +104,7 @@ fn a_deduplicated_file_stays_while_any_object_contains_it() {
     let a = add_file(&project, "a");
     project.shell("mkdir twin; cp a twin/a");
     age_objects(&project);
+    // The export and import only serve to create a `result` link, which keeps `twin` alive.
     let twin = project.store(&["add", "twin"]).succeeds().path();
     project.store(&["export", &twin.to_string_lossy(), "-o", "x"]).succeeds();
     project.store(&["import", "x", "-o", "result"]).succeeds();
@@ -132,7 +135,7 @@ fn objects_that_running_programs_use_are_not_collected() {
         .arg(Path::new("/nix/store").join(name))
         .spawn()
         .unwrap();
-    eventually("it is mounted", || mount_point.join(name).exists());
+    eventually("the object is mounted", || mount_point.join(name).exists());
 
     assert_eq!(removed_names(project.store(&["gc", "--json"])), ["unused"]);
     assert_eq!(fs::read(mount_point.join(name)).unwrap().len(), 1 << 20);
@@ -140,7 +143,9 @@ fn objects_that_running_programs_use_are_not_collected() {
     child.wait().unwrap();
     mount.kill().unwrap();
     mount.wait().unwrap();
-    eventually("all is collected", || project.store(&["gc", "--json"]).json()["objectsLeft"] == 0);
+    eventually("every object is collected", || {
+        project.store(&["gc", "--json"]).json()["objectsLeft"] == 0
+    });
     assert!([open, named, mounted, unused].iter().all(|path| !path.exists()));
 }
 
@@ -167,9 +172,9 @@ fn garbage_collection_is_safe_during_concurrent_builds() {
         .succeeds();
     project.write("source/a", "shared").write(
         "default.nix",
-        r#"{ pkgs, n }: let on = name: below: pkgs.runCommand name { inherit below; src = ./source; }
+        r#"{ pkgs, n }: let buildOn = name: below: pkgs.runCommand name { inherit below; src = ./source; }
              "mkdir $out; cat $src/a $below/a > $out/a; echo $below > $out/below";
-           in on "top-${n}" (on "middle" (on "bottom" ./source))"#,
+           in buildOn "top-${n}" (buildOn "middle" (buildOn "bottom" ./source))"#,
     );
     let builds = |link: &str| {
         for round in 0..4 {
@@ -202,7 +207,8 @@ fn garbage_collection_is_safe_while_a_guest_runs() {
            ''; }"#;
     project.write("data", nonce().to_string());
     project.write("default.nix", spec.replace("@GATE@", &gate.python()));
-    // Copy the test's dependencies to a private store, so that `store gc` leaves the shared store alone.
+    // Copy the test's dependencies to a private store, so that `store gc` does not run on the store
+    // that the other tests share.
     let dependencies = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
                      (pkgs.linuxPackages.modulesWith [ ]) ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
     let paths = project.store(&["build", "--no-link", "-E", dependencies]).succeeds().stdout;
@@ -236,6 +242,7 @@ fn evaluation_rewrites_the_missing_drv_files_of_a_large_graph() {
     );
     let evaluate = || project.store(&["eval", "--json"]).succeeds().json();
     let paths = evaluate();
+    // Derivations are written in batches. These numbers lie at the edges of batches of 512.
     let files = [0, 511, 512, 1023, 1024, 1099].map(|number| {
         let name = Path::new(paths[number].as_str().unwrap()).file_name().unwrap();
         let file = project.store_directory.join("store").join(name);

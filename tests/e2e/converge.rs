@@ -1,8 +1,10 @@
 //! Tests `store converge` on real machines, with plain shell actions, Puppet and Ansible.
 //!
-//! `store converge` checks that a configuration script converges. It runs the script's actions in
-//! several orders and reports findings: an action that changes something when it runs again
-//! (idempotence), an action that undoes another (preservation), or an action that fails.
+//! `store converge` checks that a configuration script converges. It divides the script into actions:
+//! shell commands, Puppet resources or Ansible tasks. It runs the actions in several orders and reports
+//! findings: an action that changes something when it runs again (idempotence), an action that undoes
+//! another (preservation), or an action that fails. A spec is the Nix file that names the script and
+//! describes the machine.
 //!
 //! The directory `converge/corpus` holds scripts with known faults. Each has a corrected version
 //! whose name ends in `-fixed`.
@@ -19,51 +21,63 @@ use serde_json::Value;
 use crate::support::{Project, Run, STORE};
 use crate::timing::with_enough_time;
 
-/// The faults of the corpus. Each entry has the script's file stem, a text that the findings must
-/// contain, and the expected [`findings`] for each [`ScriptKind`].
-const FAULTS: [(&str, &str, [&str; 3]); 7] = [
-    (
-        "append",
-        "+PATH=/opt/app",
-        ["idempotence path", "idempotence Exec[path]", "idempotence path"],
-    ),
-    (
-        "rewrite",
-        "rewritten",
-        ["idempotence config", "idempotence Exec[config]", "idempotence config"],
-    ),
-    (
-        "second",
-        "already exists",
-        ["idempotence user", "idempotence Exec[user]", "idempotence user"],
-    ),
-    (
-        "conflict",
-        "-green\\n+blue",
-        [
+/// A fault of the corpus, which has a script for it in each [`ScriptKind`].
+struct Fault {
+    /// The name of the script's file, without its extension.
+    name: &'static str,
+    /// A text that the JSON of the findings must contain.
+    evidence: &'static str,
+    /// The expected result of [`findings`], for each [`ScriptKind`].
+    findings: [&'static str; 3],
+}
+
+const FAULTS: [Fault; 7] = [
+    Fault {
+        name: "append",
+        evidence: "+PATH=/opt/app",
+        findings: ["idempotence path", "idempotence Exec[path]", "idempotence path"],
+    },
+    Fault {
+        name: "rewrite",
+        evidence: "rewritten",
+        findings: ["idempotence config", "idempotence Exec[config]", "idempotence config"],
+    },
+    Fault {
+        name: "second",
+        evidence: "already exists",
+        findings: ["idempotence user", "idempotence Exec[user]", "idempotence user"],
+    },
+    Fault {
+        name: "conflict",
+        evidence: "-green\\n+blue",
+        findings: [
             "preservation blue green; preservation green blue",
             "preservation File[/etc/colour] Exec[green]; preservation Exec[green] File[/etc/colour]",
             "preservation blue green",
         ],
-    ),
-    (
-        "cleanup",
-        r#""how":"added","name":"/tmp/app.txt""#,
-        [
+    },
+    Fault {
+        name: "cleanup",
+        evidence: r#""how":"added","name":"/tmp/app.txt""#,
+        findings: [
             "preservation download cleanup",
             "preservation Exec[download] File[/tmp/app.txt]",
             "preservation download cleanup",
         ],
-    ),
-    ("dependency", "/etc/app", ["failure config", "failure File[/etc/app/conf]", "failure config"]),
-    (
-        "restart",
-        "memcached.service",
-        ["idempotence config", "idempotence Exec[config]", "idempotence config"],
-    ),
+    },
+    Fault {
+        name: "dependency",
+        evidence: "/etc/app",
+        findings: ["failure config", "failure File[/etc/app/conf]", "failure config"],
+    },
+    Fault {
+        name: "restart",
+        evidence: "memcached.service",
+        findings: ["idempotence config", "idempotence Exec[config]", "idempotence config"],
+    },
 ];
 
-/// The language of a corpus script. The discriminant indexes the expected findings in [`FAULTS`].
+/// The language of a corpus script. The discriminant is an index into [`Fault::findings`].
 #[derive(Clone, Copy)]
 enum ScriptKind {
     Plain,
@@ -73,25 +87,25 @@ enum ScriptKind {
 
 #[test]
 fn faults_in_plain_actions_are_found_and_the_fixed_versions_pass() {
-    check_corpus(ScriptKind::Plain, 0..7);
+    check_corpus(ScriptKind::Plain, &FAULTS.map(|fault| fault.name));
 }
 
 #[test]
 fn faults_in_puppet_manifests_are_found_and_the_fixed_versions_pass() {
-    check_corpus(ScriptKind::Puppet, [3, 5]);
+    check_corpus(ScriptKind::Puppet, &["conflict", "dependency"]);
 }
 
 #[test]
 #[ignore = "it takes a minute; run it with scripts/test --all"]
 fn faults_in_ansible_playbooks_are_found_and_the_fixed_versions_pass() {
-    check_corpus(ScriptKind::Ansible, [1, 6]);
+    check_corpus(ScriptKind::Ansible, &["rewrite", "restart"]);
 }
 
 #[test]
 #[ignore = "it takes four minutes; run it with scripts/test --all"]
 fn remaining_puppet_and_ansible_faults_are_found_and_the_fixed_versions_pass() {
-    check_corpus(ScriptKind::Puppet, [0, 1, 2, 4, 6]);
-    check_corpus(ScriptKind::Ansible, [0, 2, 3, 4, 5]);
+    check_corpus(ScriptKind::Puppet, &["append", "rewrite", "second", "cleanup", "restart"]);
+    check_corpus(ScriptKind::Ansible, &["append", "second", "conflict", "cleanup", "dependency"]);
 }
 
 #[test]
@@ -108,6 +122,7 @@ fn failures_found_in_debian_puppet_modules_also_occur_under_puppet_apply() {
         ("ssh", "Service[sshd]", "Systemd start for sshd failed"),
         ("ntp", "Package[ntp]", "'ntp' has no installation candidate"),
     ] {
+        // With `whole`, the only action is a plain `puppet apply` of the whole manifest.
         for (whole, action) in [("false", resource), ("true", "apply")] {
             let report = run(module, &["--arg", "whole", whole]).fails(1, &[]).json();
             assert_eq!(findings(&report), format!("failure {action}"));
@@ -119,25 +134,26 @@ fn failures_found_in_debian_puppet_modules_also_occur_under_puppet_apply() {
     }
 }
 
-/// Checks that each faulty script gives its expected findings, and that the corrected version (its
-/// twin) gives none. `faults` are indices into [`FAULTS`].
-fn check_corpus(kind: ScriptKind, faults: impl IntoIterator<Item = usize>) {
+/// Checks that the script of each named fault gives its expected findings, and that the corrected version
+/// gives none.
+fn check_corpus(kind: ScriptKind, fault_names: &[&str]) {
     let project = Project::with_packages();
-    let (folder, extension) = match kind {
+    let (directory, extension) = match kind {
         ScriptKind::Plain => ("plain", "nix"),
         ScriptKind::Puppet => ("puppet", "pp"),
         ScriptKind::Ansible => ("ansible", "yml"),
     };
     project.copy_from("corpus");
-    for (fault, evidence, expected) in faults.into_iter().map(|index| FAULTS[index]) {
-        let file = |twin| format!("{folder}/{fault}{twin}.{extension}");
+    for name in fault_names {
+        let fault = FAULTS.into_iter().find(|fault| fault.name == *name).unwrap();
+        let file = |suffix: &str| format!("{directory}/{name}{suffix}.{extension}");
         project.fetch_configuration(&["--argstr", "file", &file("")]);
-        let run = |twin| {
-            project.store(&["converge", "--rerun", "--json", "--argstr", "file", &file(twin)])
+        let run = |suffix: &str| {
+            project.store(&["converge", "--rerun", "--json", "--argstr", "file", &file(suffix)])
         };
         let report = run("").fails(1, &[]).json();
-        assert_eq!(findings(&report), expected[kind as usize], "{report}");
-        assert!(report["findings"].to_string().contains(evidence), "{report}");
+        assert_eq!(findings(&report), fault.findings[kind as usize], "{report}");
+        assert!(report["findings"].to_string().contains(fault.evidence), "{report}");
         let fixed = run("-fixed").succeeds().json();
         assert_eq!(
             (findings(&fixed), &fixed["unconfirmed"]),
@@ -146,7 +162,8 @@ fn check_corpus(kind: ScriptKind, faults: impl IntoIterator<Item = usize>) {
     }
 }
 
-/// Summarises the findings of a JSON report, as in "preservation a b; failure c".
+/// Summarises the findings of a JSON report. "preservation a b; failure c" means that the action `b`
+/// undoes `a`, and that `c` fails.
 fn findings(report: &Value) -> String {
     let entries = report["findings"].as_array().unwrap().iter();
     let summarise = |finding: &Value| {
@@ -188,7 +205,7 @@ impl Project {
     }
 }
 
-/// An example script from the research by Oliver Hanappi on which `store converge` is based. It has
+/// An example script from the paper by Oliver Hanappi on which `store converge` is based. It has
 /// one fault: `clean` undoes `download`. The name `<write>` checks that reports escape markup.
 const PAPER_EXAMPLE: &str = r#"actions = {
     download = "test -e /tmp/zip || echo zip >/tmp/zip";

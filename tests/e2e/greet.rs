@@ -16,6 +16,7 @@ fn the_example_runs_for_root_and_an_edit_repeats_only_the_work_that_it_affects()
 
     let first = project.store(&["vm"]).succeeds();
     assert_eq!(first.work(), ["building greetd", "testing greet"]);
+    // `store` says once which accelerator it is using for the VMs.
     let choices = first.stderr.lines().filter(|line| line.starts_with("using "));
     assert_eq!(choices.count(), 1, "{}", first.stderr);
     assert!(first.stdout.starts_with("greet: passed in "), "{}", first.stdout);
@@ -84,7 +85,9 @@ fn the_agent_needs_no_c_library() {
     let agent = fs::read(env!("STORE_AGENT")).unwrap();
     assert!(agent.starts_with(b"\x7fELF\x02\x01"), "the agent is not a 64-bit little-endian ELF");
     let integer_at = |offset: usize, size: usize| {
-        agent[offset..offset + size].iter().rfold(0_usize, |value, byte| (value << 8) | usize::from(*byte))
+        agent[offset..offset + size]
+            .iter()
+            .rfold(0_usize, |value, byte| (value << 8) | usize::from(*byte))
     };
     // The ELF header locates the table of segments. Each entry starts with the segment's type.
     let table_offset = integer_at(0x20, 8);

@@ -6,8 +6,8 @@ use std::fs;
 use crate::support::{Project, Run, Terminal, nonce};
 use crate::timing::Gate;
 
-/// Returns an expression for a derivation named `greedy` that runs `script`. A nonce prevents cache
-/// hits from earlier runs.
+/// Returns an expression for a derivation named `greedy` that runs `script`. Its attribute `n` is a
+/// unique number, which prevents cache hits from earlier runs.
 fn uncached_build(script: &str) -> String {
     format!("pkgs.runCommand \"greedy\" {{ n = \"{}\"; }} ''{script} ''", nonce())
 }
@@ -44,7 +44,7 @@ fn exceeding_a_limit_stops_the_build_and_names_the_flag() {
 #[test]
 fn a_build_within_its_limits_succeeds() {
     let project = Project::with_packages();
-    // Memory that the forked processes share must count only once.
+    // Eight processes share 20 MB, which must count only once. They pause so that `store` measures them.
     let script = "perl -e '$a .= \"x\" x 1e6 for 1..20; fork for 1..3; sleep 1'; touch $out";
     let limits = ["--max-memory", "80M", "--max-processes", "20", "--timeout", "5m"];
     Run::of(project.command(&["build", "-E", &uncached_build(script)]).args(limits)).succeeds();

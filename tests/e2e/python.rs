@@ -1,5 +1,8 @@
-//! Tests of `pkgs.pythonEnv`, which pins and installs Python requirements, and of the pytest
-//! plugin's forks. The package indexes are servers on loopback.
+//! Tests of `pkgs.pythonEnv`, which pins and installs Python requirements. The package indexes are servers
+//! on loopback.
+//!
+//! Also tests the pytest plugin, which gives each pytest test a fork: its own copy of a system test's
+//! machines, restored from a snapshot.
 
 use std::fs;
 use std::io::{Cursor, Write};
@@ -116,6 +119,7 @@ fn requirements_are_pinned_by_hash_and_index_credentials_are_not_stored() {
         lock.lines().find(|line| line.contains("helper-1.0")).unwrap().rsplit('"').nth(1).unwrap();
     project.edit("store.lock", pinned, &"0".repeat(64));
     store(&["build", environment]).fails(2, &["HASHES", "store lock --update"]);
+    // Replace the wheel on the index, and pin the new hash. A machine must then get the new wheel.
     let other = wheel("helper", "1.0", "", &format!("VERSION = 'again' # {unique}"));
     let hash =
         store_core::hash_bytes(store_core::HashAlgorithm::Sha256, &other).to_nix_base16_string();
@@ -213,7 +217,7 @@ fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
         assert!(lock.contains(file), "no {file} in:\n{lock}");
     }
 
-    // A pinned archive that the store lacks is fetched, though the index now has a wheel too.
+    // A pinned source archive that the store lacks is fetched, although the index now has a wheel too.
     project.edit("store.lock", &pinned, &publish("second"));
     project.write("index/demo-1.0-py3-none-any.whl", wheel("demo", "1.0", "", "VERSION = 'wheel'"));
     let script = "import demo, extra, old; print(demo.VERSION)";

@@ -1,5 +1,8 @@
-//! Tests of remote execution (`--remote`) against `buildbox-casd`, a real server for Bazel's Remote
-//! Execution API that runs on loopback.
+//! Tests of remote execution (`--remote`), which runs builds and system tests on a cluster.
+//!
+//! The cluster is `buildbox-casd`, a real server for Bazel's Remote Execution API, on loopback. That API
+//! calls each build or test an action. With `--remote-root=/kept/root`, the worker keeps its own store
+//! between actions.
 
 mod scripted;
 
@@ -44,7 +47,7 @@ impl Casd {
         };
         let mut casd = command(program("buildbox-casd"));
         fs::create_dir_all(project.home().join("kept")).unwrap();
-        // The `bwrap` wrapper in this directory mounts `VOLUME` at `/kept` in every action.
+        // The wrapper script `remote/bwrap` mounts `VOLUME` at `/kept` in every action.
         casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
         casd.env("BWRAP", "/usr/bin/bwrap").env("VOLUME", project.home().join("kept"));
         casd.arg(format!("--bind=127.0.0.1:{port}"))
@@ -88,7 +91,8 @@ fn a_remote_build_is_cached_by_the_cluster_and_survives_a_server_restart() {
     assert_store_verifies(&second.store_directory);
     assert!(first.shell("ls ../kept/root/store").contains("-drawn-doc\n"));
 
-    // A worker also gives a package the path that the package's compressed files mention.
+    // An output's own path cannot be rewritten inside a compressed file. So the path that the worker has
+    // built under must be the output's final path, as in a local build.
     let script = "(seq 999; echo $out) | gzip -n >$out; touch $doc";
     Run::of(&mut remote_build(&first, &casd, script)).succeeds();
     let out = crate::sharing::store_path_of(&first.path("result"));
@@ -140,7 +144,7 @@ fn a_remote_test_returns_its_report() {
         run.stdout
     );
     assert_eq!(project.read("result/cases/good/hostname"), "machine\n");
-    // The worker's store was empty, so nothing could be restored.
+    // The worker's store was empty, so it had no snapshot and the machine had to boot.
     assert!(project.read("result/report.json").contains(r#""subject": "cold""#));
 }
 
@@ -154,7 +158,8 @@ fn a_remote_failure_invalidates_every_cached_pass_and_a_timeout_leaves_a_report(
     let port = free_port();
 
     // Get the pass cached in three places: the local store, the worker's store and the cluster's
-    // action cache.
+    // action cache. The local pass of the whole test is removed in between, so that the second run goes
+    // to the cluster.
     assert_eq!(printed(&project.store(&["vm"]).succeeds()), "a b");
     let store = store_core::Store::open(&project.store_directory).unwrap();
     let result = store.object_at(&project.path("result")).unwrap();
@@ -168,6 +173,7 @@ fn a_remote_failure_invalidates_every_cached_pass_and_a_timeout_leaves_a_report(
     store.cache().invalidate(&key).unwrap();
     assert_eq!(printed(&vm(&Casd::start(&project, port), &[]).succeeds()), "a b");
 
+    // Case `b` fails under this server. Afterwards it must run every time, locally and remotely.
     let casd = Casd::start_with(&project, port, |program| unlucky(&project, program));
     vm(&casd, &["--rerun"]).fails(1, &["t/b failed", "bad luck"]);
     drop(casd);

@@ -14,11 +14,11 @@ fn run(project: &Project, flags: &str, script: &str) -> Run {
     project.store(&words.chain(["--", "bash", "-ec", script]).collect::<Vec<_>>())
 }
 
-/// A Bash condition that is true unless [`run_unluckily`] runs it. Both cases have the same cache
-/// key, so tests use the condition to simulate a flaky command.
+/// A Bash condition that is true unless [`run_unluckily`] runs it. The command has the same
+/// cache key either way, so tests use the condition to simulate a flaky command.
 pub(crate) const IS_LUCKY: &str = "test $(ulimit -x) != 7";
 
-/// Runs `store --offline` so that [`IS_LUCKY`] is false. The signal is a limit on file locks, which
+/// Runs `store --offline` so that [`IS_LUCKY`] is false. This sets a limit on file locks, which
 /// the sandboxed command inherits and Linux does not enforce.
 pub(crate) fn run_unluckily(project: &Project, args: &[&str]) -> Run {
     Run::of(crate::trust::unlucky(project, STORE).arg("--offline").args(args))

@@ -1,5 +1,8 @@
 //! Tests of `store serve`, the cache server, through hand-written HTTP requests. The submodules
 //! test it with real clients.
+//!
+//! The server offers Nix's binary cache protocol at the top level, Bazel's HTTP cache under `/bazel`, and
+//! plain keys and values under `/kv`.
 
 mod bazel;
 mod clients;
@@ -80,6 +83,7 @@ fn uploads_are_validated_deduplicated_and_survive_a_restart() {
         );
     }
     assert_eq!(project.shell("ls ../root/blobs | wc -l"), "1\n");
+    // Each case has a request, the size of its body in bytes, and the expected status.
     let refusals = [
         (format!("PUT /bazel/cas/{}", "1".repeat(64)), 9, 400),
         (format!("PUT /nar/{}.nar", "1".repeat(52)), 9, 400),
@@ -266,6 +270,8 @@ fn a_client_that_stops_sending_or_reading_is_disconnected() {
         let mut socket = connect(&url);
         socket.write_all(start.as_bytes()).map(|()| socket).unwrap()
     });
-    eventually("only the request for the metric is connected", || metric(&url, "store_connections") == 1);
+    eventually("only the request for the metric is connected", || {
+        metric(&url, "store_connections") == 1
+    });
     assert_eq!(send_as_writer(&url, "GET /kv/a", b"").0, 404);
 }

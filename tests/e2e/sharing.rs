@@ -88,6 +88,7 @@ fn a_host_without_packages_gets_what_another_has_built() {
     let run = third.store(&["fetch", "--substituter", &url, &store_path_of(&first.path("result"))]);
     run.fails(1, &["program is passed over", "--trusted-key", "no cache has"]);
 
+    // A secret key that is given as a trusted key is refused, and the error does not show it.
     let secret = first.shell("cat ~/.local/state/store/keys/*");
     let run = build_from(
         third.write(
@@ -138,12 +139,14 @@ fn nix_and_store_read_each_others_binary_caches() {
 
 #[test]
 fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable() {
+    // `store vm` runs a system test. It saves each VM after its boot in a "ready snapshot", and its output
+    // calls a cached pass "remembered".
     let first = Project::with_packages();
     let script = format!("machine.succeed('test ! -e /etc/fails') # {}", nonce());
     spec(&first, "", &script);
     first.store(&["vm"]).succeeds();
-    // Keep the key in the project. The shared store would trust a key of its own, which would
-    // affect other tests.
+    // Keep the signing key in the project. A default key would belong to the store that the tests share,
+    // and that store would then trust the key in other tests too.
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let url = directory_url(&first, "cache");
     let push = |flags: &[&str]| {

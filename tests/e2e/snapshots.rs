@@ -1,8 +1,9 @@
-//! Tests of the snapshots from which `store vm` restores a machine instead of booting it.
+//! Tests of the snapshots from which `store vm` restores a virtual machine instead of booting it.
 //!
-//! A boot leaves `kernel`, `system` and `ready` snapshots, in that order, and a machine starts from
-//! the latest one that still matches its configuration. A `step` snapshot holds the state after a
-//! step of the test script.
+//! A boot leaves up to three snapshots: `kernel` when the kernel has booted, `system` after systemd's
+//! early boot, and `ready` when the boot has finished. A machine starts from the latest snapshot that
+//! still matches its configuration. A `step` snapshot holds all of a test's machines after a step,
+//! which is one piece of the test's Python code.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -35,6 +36,7 @@ fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<(StorePath
         store.paths().unwrap().into_iter().filter(|path| path.name() == format!("snapshot-{kind}"));
     let all = all.map(|path| (path.clone(), store.real_path(&path)));
     let has_marker = |(_, directory): &(_, PathBuf)| {
+        // A snapshot of a boot keeps the logs in `heard`, and a step snapshot in `network`.
         let files = ["heard", "network"].map(|name| fs::File::open(directory.join(name)));
         let mut texts = files.into_iter().flatten().flat_map(zstd::decode_all);
         texts.any(|text| String::from_utf8_lossy(&text).contains(marker))
@@ -89,7 +91,6 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
         assert!(!uuids.contains(&uuid), "{uuids:?}");
         uuids.push(uuid);
     };
-    assert_restored_from_ready();
     // Without systemd, a job (a declared background program) starts after the ready snapshot.
     project.edit("default.nix", "echo first", "echo second");
     assert_restored_from_ready();
@@ -105,13 +106,14 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
             recovered.stderr
         );
     }
-    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+    assert_restored_from_ready();
 
-    // Snapshots have no GC root, so garbage collection may delete them.
+    // Snapshots have no GC root, so garbage collection may delete them. There are three ready
+    // snapshots: the first, and the replacement that was taken after each damage.
     let garbage = project.store(&["gc", "--dry-run", "--json"]).succeeds().stdout;
-    let kept =
+    let names =
         find_snapshots(&project, "ready", &marker).into_iter().map(|(path, _)| path.to_basename());
-    assert_eq!(kept.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
+    assert_eq!(names.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
 
     project.edit("default.nix", "machine = {", "machine = { environment.etc.new.text = \"\";");
     assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the kernel snapshot"]);
@@ -129,7 +131,7 @@ fn a_damaged_step_snapshot_is_recreated() {
     );
     project.store(&["vm"]).succeeds();
     let [(_, directory)] = &find_snapshots(&project, "step", &marker)[..] else {
-        panic!("not one")
+        panic!("there is not exactly one step snapshot")
     };
     let _damage = damage(directory.join("machine-machine.pages"));
     project.edit("default.nix", "# 1", "# 2");
@@ -143,15 +145,17 @@ fn a_damaged_step_snapshot_is_recreated() {
 #[test]
 fn a_machine_that_uses_the_network_during_boot_gets_no_ready_snapshot() {
     let project = Project::with_packages();
+    // `machine` finishes booting only when `peer` has sent it a word. A ready snapshot would keep the
+    // old word after `peer` has changed.
     let ask = "until timeout 10 bash -c 'cat < /dev/tcp/peer/7' > /run/answer; do :; done";
     let answer = "perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 7, Listen => 9); while ($c = $s->accept) { print $c qq(WORD); close $c }'";
     let nodes = format!(
         r#"nodes.machine.boot.postBootCommands = "{ask}";
            nodes.peer = {{ systemd.enable = false; jobs.answer.exec = "{answer}"; }};"#
     );
-    for marker in ["old", "new"] {
-        let script = format!("start_all(); machine.succeed('grep {marker} /run/answer')");
-        spec(&project, &nodes.replace("WORD", marker), &script);
+    for word in ["old", "new"] {
+        let script = format!("start_all(); machine.succeed('grep {word} /run/answer')");
+        spec(&project, &nodes.replace("WORD", word), &script);
         let stderr = run_vm(&project, "--rerun").stderr;
         assert!(
             stderr.contains("machine: no ready snapshot is kept: it has used the network"),

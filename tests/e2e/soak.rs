@@ -14,7 +14,8 @@ use crate::support::{Project, Server, eventually, fixture};
 
 /// The number of commands that run at the same time.
 const WORKERS: u64 = 3;
-/// A chain of builds and a test with several cases. Both depend on the argument `number`.
+/// A chain of builds, and a system test with two VMs and three cases (scenarios that each start from a
+/// snapshot of the VMs). Both depend on the argument `number`.
 const SPEC: &str = r#"{ pkgs, number, ... }:
 let
   source = builtins.toFile "it.c" "int puts(); int main() { puts(\"${number}\"); }";
@@ -89,6 +90,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
             let mut child = command.spawn().unwrap();
             let signal = [Some(Signal::KILL), Some(Signal::INT), None, None, None][random_below(5)];
             if let Some(signal) = signal {
+                // The delay is between 1 ms and about 8 s, and is as likely to be short as long.
                 std::thread::sleep(Duration::from_millis(
                     (1 << random_below(14)) + random_below(50) as u64,
                 ));
@@ -110,7 +112,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
         }
     });
 
-    // A sandbox's mounts and a guest's RAM last only as long as a process holds them. So look for
+    // A sandbox's mounts and a VM's RAM last only as long as a process holds them. So look for
     // processes whose mounts or environment mention this project's temporary directory.
     let unique_suffix =
         project.home().file_name().unwrap().to_str().unwrap().rsplit(' ').next().unwrap();

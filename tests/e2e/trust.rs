@@ -1,8 +1,11 @@
-//! Tests that a cached pass can be trusted.
+//! Tests that a cached pass of a system test, a command or a configuration script can be trusted.
 //!
 //! A failure invalidates the cached passes that have the same inputs, locally and on hosts that
 //! share a binary cache. A later pass is reported as flaky, and is not cached until ten runs in a
-//! row have passed.
+//! row have passed. The output of `store` calls a cached pass "remembered".
+//!
+//! A system test is described by a Nix file, its spec. A spec can have cases, which are lists of steps,
+//! and each step is a piece of Python. Every case has its own cached result.
 
 mod cache_keys;
 mod unfinished;
@@ -18,8 +21,8 @@ use crate::support::{Project, Run, STORE, nonce};
 use crate::timing::{Gate, with_enough_time};
 
 /// A line of Python that fails only in a process that [`unlucky`] has started. Tests use it to
-/// simulate flakiness. It reads the limit on file locks, which scripts inherit, Linux does not
-/// enforce, and no cache key includes.
+/// simulate flakiness. It reads resource limit 10, the limit on file locks. Scripts inherit that
+/// limit, Linux does not enforce it, and no cache key includes it.
 pub(crate) const NEEDS_LUCK: &str =
     "assert __import__('resource').getrlimit(10)[0] != 7, 'bad luck'";
 
@@ -171,8 +174,8 @@ fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_inputs() {
     );
     assert_eq!(verdict(project.write("default.nix", spec), &[]), "passed");
 
-    // Remove the input's realisation, as `store gc` would. A real collection would disturb the
-    // other tests that use the shared store.
+    // Make the store forget which output the input's derivation has produced, as `store gc` would. A
+    // real collection would disturb the other tests that use the shared store.
     let store = store_core::Store::open(&project.store_directory).unwrap();
     let mut all = store.cache().realisations().unwrap().into_iter();
     let (key, old) = all.find(|(key, _)| key.name() == format!("{name}.drv")).unwrap();
@@ -200,8 +203,11 @@ fn check_runs_every_case_again() {
     assert_eq!(verdict(&project, &[]), "flaky");
 }
 
-/// Checks that a failure in `first` reaches other hosts through the cache at `url`. Pushes are signed
-/// with the file `key` in `first`, and `trusted` is the public key that the other hosts trust.
+/// Checks that a failure in `first` reaches other hosts through the cache at `url`, and that ten passes
+/// then make the test's result usable again.
+///
+/// Pushes are signed with the file `key` in `first`, and `trusted` is the public key that the other hosts
+/// trust.
 fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
     let push = || {
         let args = ["push", url, "result", "--closure-only", "--secret-key", "key", "--json"];
@@ -256,6 +262,7 @@ fn failures_reach_hosts_that_trust_only_the_pusher_through_the_cache_server() {
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let server = Project::empty();
     let (_daemon, url) = server.serve(&["--require-sigs", "--trusted-key", key.trim()]);
+    // The password `w` is the server's token for writing.
     check_that_failures_travel(&first, &url.replace("://", "://:w@"), key.trim());
 }
 

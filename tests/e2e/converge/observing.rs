@@ -1,6 +1,9 @@
-//! Tests which changes to a machine `store converge` detects, and which it ignores as noise. Also
-//! tests that the machine's state is restored before each assertion (a repeated run of an action
-//! that must change nothing).
+//! Tests which changes to a machine `store converge` detects, and which it ignores as noise.
+//!
+//! `store converge` runs each action (here, a shell command) of a configuration script a second time.
+//! That run is called an assertion, and any change that it makes is reported as a finding. These tests
+//! also check that the machine's state is restored before each assertion. The machine is a container
+//! or a guest, which is a QEMU virtual machine.
 
 use serde_json::Value;
 
@@ -19,9 +22,16 @@ const SYSTEM_CHANGES: &[(&str, &[&str])] = &[
     ("[ $n = 1 ] || rm -rf /usr/share/doc", &["file /usr/share/doc removed"]),
     (
         "[ $n = 1 ] || { rm -r /etc/skel; mkdir /etc/skel; touch /etc/skel/.{bashrc,bash_logout} -r /etc/passwd; }",
-        &["file /etc/skel/.bash_logout content", "file /etc/skel/.bashrc content", "file /etc/skel/.profile removed"],
+        &[
+            "file /etc/skel/.bash_logout content",
+            "file /etc/skel/.bashrc content",
+            "file /etc/skel/.profile removed",
+        ],
     ),
-    ("if [ $n = 1 ]; then touch /run/a; else rm -r /run/a; mkdir /run/a; fi", &["file /run/a replaced"]),
+    (
+        "if [ $n = 1 ]; then touch /run/a; else rm -r /run/a; mkdir /run/a; fi",
+        &["file /run/a replaced"],
+    ),
     ("[ $n = 1 ] || setcap cap_kill=ep /ran", &["file /ran attributes"]),
     (
         "[ $n = 1 ] || { sleep 999 & until grep -qa ^sleep /proc/$!/cmdline; do :; done; }",
@@ -37,7 +47,10 @@ const SYSTEM_CHANGES: &[(&str, &[&str])] = &[
         "[ $n = 1 ] || ip route replace 10.0.0.0/8 via 192.168.1.9",
         &["route 10.0.0.0/8 via 192.168.1.9 dev eth1 metric 0 added"],
     ),
-    ("[ $n = 1 ] || sysctl net.ipv4.ip_default_ttl=9", &["sysctl net.ipv4.ip_default_ttl replaced"]),
+    (
+        "[ $n = 1 ] || sysctl net.ipv4.ip_default_ttl=9",
+        &["sysctl net.ipv4.ip_default_ttl replaced"],
+    ),
 ];
 
 #[test]
@@ -91,7 +104,8 @@ fn changes(report: &Value) -> Vec<String> {
 /// line is paired with the changes that its second run makes. The report must list exactly those
 /// changes.
 ///
-/// `packages` names the packages to install, and `machine` holds further machine options.
+/// `packages` names the packages to install, `machine` holds further options of the machine, and
+/// `backend` is `container` or `qemu`.
 fn check_second_run(packages: &str, machine: &str, backend: &str, lines: &[(&str, &[&str])]) {
     let project = Project::with_packages();
     let script = Vec::from_iter(lines.iter().map(|(line, _)| *line)).join("\n");
@@ -115,7 +129,8 @@ fn check_second_run(packages: &str, machine: &str, backend: &str, lines: &[(&str
 
 /// The packages that the commands in this file need. One list serves several tests, so that they share
 /// one root file system.
-const TOOLS: &str = "e2fsprogs iproute2 ipset iptables kmod libcap2-bin mount nftables procps socat";
+const TOOLS: &str =
+    "e2fsprogs iproute2 ipset iptables kmod libcap2-bin mount nftables procps socat";
 
 /// Network commands that work in both containers and guests, for [`check_second_run`]. A command
 /// with an empty list leaves the configuration as it was.
@@ -187,6 +202,7 @@ fn kernel_and_network_changes_are_detected_in_a_guest() {
 
 #[test]
 fn the_default_ignore_rules_do_not_hide_changes_made_by_the_script() {
+    // The names of these units and files are close to the patterns that are ignored by default.
     let machine = r#"systemd.services = let unit.serviceConfig = { Type = "oneshot"; RemainAfterExit = true; ExecStart = "/bin/true"; };
       in { users-api = unit; run-backup = unit; session-store = unit; };
       systemd.timers.run-backup.timerConfig.OnActiveSec = "1d";"#;
@@ -260,6 +276,8 @@ fn a_state_with_a_daemon_is_forked_by_a_guest_and_replayed_by_a_container() {
       a = { run = "kill -0 $(</pid); mkdir -p /a"; after = [ "daemon" ]; };
       b = { run = "kill -0 $(</pid); mkdir -p /b"; after = [ "daemon" ]; };
     };"#;
+    // Restoring files cannot bring back a process. So a guest returns to the state after `daemon` through
+    // a snapshot, and a container has to run `daemon` again, which the report counts as a replay.
     for (backend, replays) in [("container", 1), ("qemu", 0)] {
         let report = Project::with_actions(actions)
             .store(&["converge", "--rerun", "--json", "--backend", backend])
@@ -274,7 +292,8 @@ fn a_state_with_a_daemon_is_forked_by_a_guest_and_replayed_by_a_container() {
 
 #[test]
 fn a_finding_that_cannot_be_reproduced_still_fails_the_run() {
-    // `/run/store` is not observed, so the new directory survives when the files are restored.
+    // `/run/store` is not observed, so the new directory survives when the files are restored. The action
+    // `a` then fails in a later order, but never on a new machine.
     let actions = r#"actions = {
       a = "test -e /a || { mkdir /run/store/app; touch /a; }";
       b = "mkdir -p /b";

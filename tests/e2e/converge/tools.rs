@@ -1,5 +1,6 @@
-//! Tests `store converge` with the features of Puppet and Ansible that go beyond single resources
-//! and tasks: modules, roles, handlers, and the files that a script refers to.
+//! Tests `store converge`, which checks that a second run of a configuration script changes nothing. This
+//! file covers the features of Puppet and Ansible that go beyond single resources and tasks: modules,
+//! roles, handlers, and the files that a script refers to. A report calls each resource or task an action.
 
 use super::findings;
 use crate::support::{Project, Run};
@@ -49,6 +50,8 @@ fn puppet_modules_generated_resources_and_refreshes_are_supported() {
 fn ansible_roles_variables_and_handlers_are_supported() {
     let project = project_from("playbook");
     let report = project.store(&["converge", "--rerun", "--json"]).fails(1, &[]).json();
+    // The playbook's one fault is in the second task called `check`. That task appends a line which shows
+    // the effects of all the earlier tasks.
     assert_eq!(findings(&report), "idempotence check (2)", "{report}");
     assert_eq!(report["findings"][0]["changes"][0]["detail"], "+blue Debian 42 handled rescued");
 
@@ -93,6 +96,7 @@ fn only_the_files_that_a_script_uses_enter_the_store() {
     for name in [".ssh/private", "private", "conf/private", "modules/kernel/private"] {
         project.write(name, "key");
     }
+    // Lists the files in the store objects that the spec's `script` attribute mentions.
     let copied_files = |spec: &str| {
         let expression = format!("(pkgs.runConverge {{ {spec} }}).script");
         let script = project.store(&["eval", "-E", &expression]).succeeds().stdout;

@@ -1,5 +1,6 @@
 //! Tests remote execution against a mock gRPC server with scripted replies. The mock covers what
-//! `buildbox-casd` does not offer: TLS, credentials, an eviction, a live log and a cancellation.
+//! the real server in `remote.rs` does not offer: TLS, credentials, inputs that the cluster has evicted, a live log
+//! and a cancellation.
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};

@@ -61,6 +61,7 @@ fn everything_the_command_can_see_is_in_its_cache_key() {
         assert!(first == again && !seen.contains(&first), "{change}; {flags}");
         seen.push(first);
     }
+    // An input's permissions and modification time are not in the key, so the command sees fixed ones.
     project.shell("chmod 600 b");
     assert_eq!(run(&project, "--cache --input b", "stat -c '%a %Y' b").stdout, "644 315619200\n");
 
@@ -77,6 +78,8 @@ fn everything_the_command_can_see_is_in_its_cache_key() {
 #[test]
 fn an_object_file_among_the_inputs_is_older_than_its_source() {
     let project = Project::with_packages();
+    // Modification times are not in the cache key. So `make` must find every object file out of date,
+    // or it could use a stale one.
     project.write("a.c", "int a;").write("a.o", "\x7fELF\0");
     run(&project, "--cache --input .", "test a.c -nt a.o").succeeds();
 }
@@ -124,6 +127,7 @@ fn a_run_with_a_secret_is_neither_replayed_nor_stored() {
 fn the_users_files_stay_private_and_out_of_the_store() {
     let project = Project::with_packages();
     let secret = nonce().to_string();
+    // The first round runs the command, and the second replays it.
     let script = "echo new >d/edited; umask 77; echo key >d/made";
     for _ in 0..2 {
         project.shell(&format!(

@@ -32,6 +32,7 @@ fn a_faulty_cache_causes_one_warning_and_the_next_cache_is_tried() {
     let good = directory_url(&first, "cache").replace(' ', "%20");
     let key = first.key();
     first.store(&["push", &good, "result", "--closure-only"]).succeeds();
+    // Each corruption is paired with a part of the warning that it must cause.
     let corruptions: [(&str, Corruption); 10] = [
         ("cut off", |name, bytes| {
             Some(bytes[..bytes.len() - if name.starts_with("nar/") { 9 } else { 0 }].into())
@@ -73,10 +74,10 @@ fn a_faulty_cache_causes_one_warning_and_the_next_cache_is_tried() {
         ("nothing has been pushed", |_, _| None),
     ];
     let servers = corruptions.map(|(expected_warning, corrupt)| {
-        let folder = first.home().join("cache");
+        let directory = first.home().join("cache");
         (
             expected_warning,
-            Server::new(move |name| corrupt(name, fs::read(folder.join(name)).ok()?)).url,
+            Server::new(move |name| corrupt(name, fs::read(directory.join(name)).ok()?)).url,
         )
     });
     let failing = Server::custom(None, |_| ("500 Oops".into(), Vec::new())).url;

@@ -119,7 +119,7 @@ fn ignored_files_and_objects_that_refer_to_or_copy_them_are_not_pushed() {
     assert_eq!(among(&names, &["indirect", "packed"]), ["indirect"]);
     run.fails(0, &["packed is not pushed: it was built from"]);
 
-    // Git's most recent answer for the same files decides whether they are pushed.
+    // If the same files are added again, what counts is whether Git ignores them at that time.
     let is_pushed = || {
         project.store(&["build", "-A", "cleaned"]).succeeds();
         !among(&push(&project, &["result", "--closure-only"]).0, &["clean"]).is_empty()

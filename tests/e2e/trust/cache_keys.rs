@@ -1,9 +1,10 @@
 //! Tests that every flag, setting and option is either part of a cache key, or is listed here with
-//! the reason why it cannot change a verdict. Adding a flag, setting or option fails these tests
-//! until it is put into one of the lists.
+//! the reason why it cannot change a verdict (whether a test or a command passes). Adding a flag, setting
+//! or option fails these tests until it is put into one of the lists.
 //!
-//! The options of a machine need no list. The driver sees nothing of a spec but its derivation, so
-//! a machine's option can act only by changing that derivation, which is the cache key.
+//! The options of a machine need no list. The driver, which is the part of `store` that runs a system
+//! test, sees only the derivation that the test's Nix file (its spec) evaluates to. So a machine's option
+//! can act only by changing that derivation, which is the cache key.
 
 use std::collections::BTreeSet;
 
@@ -26,7 +27,7 @@ const FLAGS_IN_KEY: &[(&str, &str)] = &[
     // These choose the kernel that containers run on.
     ("build vm", "--remote --remote-instance --remote-property"),
     ("run", "--package --input --output --env"),
-    // A test's key has its inputs, the instrumented program and the limits.
+    // The key of each test of a suite covers the test's inputs, the instrumented program and the limits.
     ("suite", "--test-suite --goal --32 --64 --use-gcov"),
     ("suite", "--timelimit-per-run --memlimit --cpu-cores --max-processes --max-disk"),
 ];
@@ -41,7 +42,7 @@ const FLAGS_NOT_IN_KEY: &[(&str, &str, &str)] = &[
     (
         CACHING_COMMANDS,
         "--root --mirrors --keyring --substituter --trusted-key --secret-key --locked --offline",
-        "They choose where objects come from, and the lock and signatures decide what those are.",
+        "They choose where objects come from. The lock file and signatures decide the objects' contents.",
     ),
     (
         CACHING_COMMANDS,
@@ -56,18 +57,18 @@ const FLAGS_NOT_IN_KEY: &[(&str, &str, &str)] = &[
     (
         CACHING_COMMANDS,
         "--fail-under",
-        "It is checked against the report each time, cached or not.",
+        "The coverage in the report is compared with it on every run, even for a cached pass.",
     ),
     ("build vm", "--debug --keep-failed", "They act only after a failure."),
     (
         "vm",
         "--case --shard",
-        "Each case has its own key, and a part of a test never stands for the whole.",
+        "Each case has its own key, and a pass of some cases never counts as a pass of the whole test.",
     ),
     (
         "build vm",
         "--timeout --max-silent-time --max-memory --max-processes --max-log-size --remote-timeout",
-        "They protect the host or the cluster from a runaway build, and do not change what it gives.",
+        "They protect the host or the cluster from a runaway build, and do not change its output.",
     ),
     (
         "build vm",

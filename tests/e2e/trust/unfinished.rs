@@ -1,4 +1,5 @@
-//! Tests that a run of `store vm` leaves a report when it is cut short by a signal or a host fault.
+//! Tests that a system test under `store vm` leaves a report when a signal or a fault of the host cuts it
+//! short. A case is one of several scenarios that a system test runs after its test script.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,5 @@
-# Modules as Debian packages them: `--argstr file ntp`. With `--arg whole true`, the one action is a stock `puppet apply`.
+# The spec with which `store converge` checks one of the Puppet modules that Debian packages. Choose the module
+# as in `--argstr file ntp`. With `--arg whole true`, the only action is a plain `puppet apply` of the manifest.
 { pkgs, lib, file, whole ? false }:
 let
   manifests = {

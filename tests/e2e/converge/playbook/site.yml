@@ -17,7 +17,7 @@
         - shell: echo >>/first
         - shell: echo >>/last
   post_tasks:
-    # The one fault, which shows what the rest has done.
+    # This task is the playbook's only fault. The line that it appends shows what the earlier tasks have done.
     - name: check
       shell: echo $(cat /etc/app.conf /etc/handled) {{ words | join }} >>/etc/log
       register: fault

@@ -1,9 +1,9 @@
 - hosts: web
   gather_facts: false
   vars:
-    folder: /etc/app
+    directory: /etc/app
   tasks:
-    - name: folder
-      file: { path: "{{ folder }}", state: directory }
+    - name: directory
+      file: { path: "{{ directory }}", state: directory }
     - name: path
-      lineinfile: { path: "{{ folder }}/env", line: PATH=/opt/app, create: true }
+      lineinfile: { path: "{{ directory }}/env", line: PATH=/opt/app, create: true }

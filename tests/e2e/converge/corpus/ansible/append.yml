@@ -1,9 +1,9 @@
 - hosts: web
   gather_facts: false
   vars:
-    folder: /etc/app
+    directory: /etc/app
   tasks:
-    - name: folder
-      file: { path: "{{ folder }}", state: directory }
+    - name: directory
+      file: { path: "{{ directory }}", state: directory }
     - name: path
-      shell: echo PATH=/opt/app >>{{ folder }}/env
+      shell: echo PATH=/opt/app >>{{ directory }}/env

@@ -3,5 +3,5 @@
   tasks:
     - name: config
       copy: { dest: /etc/app/conf, content: "port=80\n" }
-    - name: folder
+    - name: directory
       file: { path: /etc/app, state: directory }

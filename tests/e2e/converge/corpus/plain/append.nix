@@ -1,5 +1,5 @@
 {
-  folder = "mkdir -p /etc/app";
-  path = { run = "echo PATH=/opt/app >>/etc/app/env"; after = [ "folder" ]; };
+  directory = "mkdir -p /etc/app";
+  path = { run = "echo PATH=/opt/app >>/etc/app/env"; after = [ "directory" ]; };
   motd = "grep -q Welcome /etc/motd || echo Welcome >>/etc/motd";
 }

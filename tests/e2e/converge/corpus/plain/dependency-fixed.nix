@@ -1,4 +1,4 @@
 {
-  folder = "mkdir -p /etc/app";
-  config = { run = "test -e /etc/app/conf || echo port=80 >/etc/app/conf"; after = [ "folder" ]; };
+  directory = "mkdir -p /etc/app";
+  config = { run = "test -e /etc/app/conf || echo port=80 >/etc/app/conf"; after = [ "directory" ]; };
 }

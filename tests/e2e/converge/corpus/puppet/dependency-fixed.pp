@@ -1,3 +1,3 @@
 Exec { path => '/usr/bin:/usr/sbin' }
-exec { 'folder': command => 'mkdir /etc/app', creates => '/etc/app' }
+exec { 'directory': command => 'mkdir /etc/app', creates => '/etc/app' }
 -> file { '/etc/app/conf': content => "port=80\n" }
