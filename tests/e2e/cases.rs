@@ -48,10 +48,11 @@ fn verdicts(run: &Run) -> Vec<&str> {
 fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     let project = Project::with_packages();
     // The shared step delays a frame, which must still be in flight when the step ends. If the frame
-    // arrives earlier, the step fails.
+    // arrives earlier, the step fails, and the test tries again with a longer delay.
+    let (head, rest) = include_str!("specs/forks.nix").split_once("net.delay(a, b, ms=").unwrap();
+    let tail = rest.trim_start_matches(|character: char| character.is_ascii_digit());
     let stderr = with_enough_time(4, |seconds| {
-        project.write("default.nix", include_str!("specs/forks.nix"));
-        project.edit("default.nix", "ms=4000", &format!("ms={seconds}000"));
+        project.write("default.nix", format!("{head}net.delay(a, b, ms={seconds}000{tail}"));
         let run = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]);
         if run.stdout.contains("skipped, since step 1") {
             return Err(run.stderr);

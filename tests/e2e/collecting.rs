@@ -242,7 +242,7 @@ fn evaluation_rewrites_the_missing_drv_files_of_a_large_graph() {
     );
     let evaluate = || project.store(&["eval", "--json"]).succeeds().json();
     let paths = evaluate();
-    // Derivations are written in batches. These numbers lie at the edges of batches of 512.
+    // The evaluator looks for existing derivations in batches of 512. These numbers lie at the edges.
     let files = [0, 511, 512, 1023, 1024, 1099].map(|number| {
         let name = Path::new(paths[number].as_str().unwrap()).file_name().unwrap();
         let file = project.store_directory.join("store").join(name);

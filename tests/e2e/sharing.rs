@@ -42,10 +42,17 @@ pub(crate) fn consumer(producer: &Project) -> Project {
     project
 }
 
+/// Runs `store` with a Debian mirror that is a missing directory. Any download then fails at once, whereas
+/// apt would spend seconds on retries if a server refused it.
+pub(crate) fn store_without_mirror(project: &Project, args: &[&str]) -> Run {
+    Run::of(project.command(args).env("STORE_MIRRORS", "file:///nonexistent/debian"))
+}
+
 /// Builds `program` with the binary cache at `url` as a substituter, and trusts the public key
 /// `key`.
 pub(crate) fn build_from(project: &Project, url: &str, key: &str) -> Run {
-    project.store(&[&BUILD[..], &["--substituter", url, "--trusted-key", key]].concat())
+    let args = [&BUILD[..], &["--substituter", url, "--trusted-key", key]].concat();
+    store_without_mirror(project, &args)
 }
 
 /// Returns the `/nix/store/…` path of an object, given its path on the host or a symlink to it.

@@ -16,7 +16,7 @@ use rustix::process::Signal;
 
 use crate::cases::{printed, script_only};
 use crate::running::{IS_LUCKY, run_unluckily};
-use crate::sharing::{consumer, directory_url};
+use crate::sharing::{consumer, directory_url, store_without_mirror};
 use crate::support::{Project, Run, STORE, nonce};
 use crate::timing::{Gate, with_enough_time};
 
@@ -215,10 +215,9 @@ fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
         Run::of(first.program(STORE).args(args)).succeeds().json()
     };
     let is_cached_for = |host: &Project| {
-        // The host has no packages, so it fails if it has to run the test. Its mirror is a missing
-        // directory, because apt would spend seconds on retries if a server refused it.
-        let mut vm = host.command(&["vm", "--substituter", url, "--trusted-key", trusted]);
-        let run = Run::of(vm.env("STORE_MIRRORS", "file:///nonexistent/debian"));
+        // The host has neither packages nor a mirror, so it fails if it has to run the test.
+        let args = ["vm", "--substituter", url, "--trusted-key", trusted];
+        let run = store_without_mirror(host, &args);
         assert!(
             run.stdout.contains("(remembered)") || run.stderr.contains("download"),
             "{}",

@@ -1,6 +1,9 @@
-# A machine with one of each thing that systemd gets only after the system snapshot: a job, a user, a
-# file, a network setting and units. snapshots.rs runs this spec three times. It replaces the
-# placeholders, changes `word` for the second run, and sets `isLastRun` for the third.
+# Tests the settings that a systemd machine gets only after its early boot: jobs (background programs),
+# users, files in /etc, network settings and units. Editing them must take effect even if the machine is
+# restored from a snapshot of that early boot.
+#
+# snapshots.rs fills in the placeholders and runs this test three times. It changes `word`, and with it all
+# the settings, for the second run. It sets `isLastRun` for the third, when the timer below is overdue.
 { pkgs, lib, ... }:
 let
   word = "@WORD@";
