@@ -1,14 +1,14 @@
 //! Tests `store build`: the build sandbox, output paths, error reports and parallel builds.
 
 use std::fs;
-use std::process::Stdio;
 
-use crate::support::{Project, Run, STORE, Server, nonce};
+use crate::support::{Daemon, Project, Run, STORE, Server, nonce};
+use crate::timing::Gate;
 
 /// Runs `store build` in a new project whose `default.nix` has `expression` on line 2.
 ///
-/// The expression can use `pkgs`, `lib` and `nonce`. A derivation that includes `nonce` is never a
-/// cache hit in the store that the tests share.
+/// The expression can use `pkgs`, `lib` and `nonce`, which is a unique number as a string. A derivation
+/// that includes `nonce` is never a cache hit in the store that the tests share.
 fn build_expression(expression: &str) -> (Project, Run) {
     let project = Project::with_packages();
     let head = format!("{{ pkgs, lib }}: let nonce = \"{}\"; in", nonce());
@@ -75,7 +75,7 @@ fn a_hash_mismatch_reports_the_expected_and_the_actual_hash() {
     assert_eq!(project.read("result"), "hello");
 }
 
-/// `specs/nix-paths.txt` lists the paths that Nix 2.26 gives these derivations.
+/// `specs/nix-paths.txt` lists the paths that Nix 2.26 gives the derivations in `specs/nix-paths.nix`.
 #[test]
 fn plain_and_content_addressed_derivations_get_the_same_paths_as_in_nix() {
     let (project, run) = build_expression(include_str!("specs/nix-paths.nix"));
@@ -135,6 +135,8 @@ fn run_time_packages_propagate_from_file_and_directory_outputs() {
 #[test]
 fn a_symlink_in_an_output_does_not_make_the_builder_read_host_files() {
     let project = Project::with_packages();
+    // `store` reads an input's run-time packages from its file `nix-support/debian-packages`. If it
+    // followed the symlink to this file on the host, the invalid contents would fail the build.
     project.write("private/debian-packages", "NOT=a-package");
     let link = r#"pkgs.runCommand "a" { to = toString ./private; } "mkdir $out; ln -s \"$to\" $out/nix-support""#;
     project
@@ -196,15 +198,24 @@ fn independent_builds_run_in_parallel() {
 #[test]
 fn concurrent_commands_that_build_one_derivation_get_the_same_output() {
     let project = Project::with_packages();
-    let expression =
-        format!(r#"pkgs.runCommand "once" {{ n = "{}"; }} "sleep 1; date +%N > $out""#, nonce());
-    let start = || {
-        let mut command = project.command(&["build", "--no-link", &expression]);
-        command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap()
+    let gate = Gate::new();
+    let expression = format!(
+        r#"pkgs.runCommand "once" {{ }} "{}; cat /proc/sys/kernel/random/uuid > $out""#,
+        gate.bash()
+    );
+    let start = |link: &str| {
+        let mut command = project.command(&["build", "-o", link, &expression]);
+        Daemon::start(&mut command, project.path(format!("{link}.log")))
     };
-    let [first, second] = [start(), start()].map(|child| child.wait_with_output().unwrap());
-    assert!(first.status.success() && second.status.success());
-    assert_eq!(first.stdout, second.stdout);
+    let mut first = start("first");
+    first.wait_until("the build runs", |_| gate.is_reached());
+    let mut second = start("second");
+    second.wait_until("the second command waits for the first", |second| {
+        second.output().contains("waiting for another command")
+    });
+    let statuses = gate.open_during(|| [first.status(), second.status()]);
+    assert_eq!(statuses, [Some(0); 2], "{}{}", first.output(), second.output());
+    assert_eq!(project.read("first"), project.read("second"));
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Tests the `cases` of a system test under `store vm`.
 //!
-//! A case is a list of steps that run after the test script. Steps that several cases share run
-//! once, and the test then forks from a snapshot. These tests check what a fork preserves, which
-//! results are cached, and how cases are selected and reported.
+//! A system test is described by a Nix file, its spec. The spec's `testScript` sets up the machines.
+//! Each of its `cases` is then a list of steps, which are pieces of Python. Steps that several cases
+//! share run once, and each case continues on a fork: a copy of the machines that is restored from a
+//! snapshot. These tests check what a fork preserves, which results are cached, and how cases are
+//! selected and reported. The output of `store` calls a cached pass "remembered".
 
 use std::collections::BTreeSet;
 
@@ -10,10 +12,11 @@ use rustix::process::Signal;
 
 use crate::machines::spec;
 use crate::support::{Project, Run, Terminal, nonce};
+use crate::timing::{Gate, with_enough_time};
 
 /// Creates a project whose test, named `t`, has no machines. In its `default.nix`, `script` starts
-/// on line 2 and `cases` starts on the line after the script. A nonce prevents cache hits from
-/// earlier runs.
+/// on line 2 and `cases` starts on the line after the script. The script ends in a comment with a
+/// unique number, which prevents cache hits from earlier runs.
 pub(crate) fn script_only(script: &str, cases: &str) -> Project {
     let project = Project::with_packages();
     let nonce = nonce();
@@ -23,6 +26,7 @@ pub(crate) fn script_only(script: &str, cases: &str) -> Project {
 }
 
 /// Returns the words that the steps printed with `print("!word")`, sorted and joined by spaces.
+/// `store` shows each line of a script's output after `> `, and the `!` only makes a word easy to find.
 pub(crate) fn printed(run: &Run) -> String {
     let mut words: Vec<_> =
         run.stderr.lines().filter_map(|line| Some(line.split_once("> !")?.1)).collect();
@@ -43,16 +47,27 @@ fn verdicts(run: &Run) -> Vec<&str> {
 #[test]
 fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     let project = Project::with_packages();
-    project.write("default.nix", include_str!("specs/forks.nix"));
-    let said = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]).succeeds().stderr;
-    assert!(said.contains("forks/two> forked after step 1"), "{said}");
-    assert_eq!(said.matches("> delay a").count(), 1, "{said}");
+    // The shared step delays a frame, which must still be in flight when the step ends. If the frame
+    // arrives earlier, the step fails, and the test tries again with a longer delay.
+    let (head, rest) = include_str!("specs/forks.nix").split_once("net.delay(a, b, ms=").unwrap();
+    let tail = rest.trim_start_matches(|character: char| character.is_ascii_digit());
+    let stderr = with_enough_time(4, |seconds| {
+        project.write("default.nix", format!("{head}net.delay(a, b, ms={seconds}000{tail}"));
+        let run = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]);
+        if run.stdout.contains("skipped, since step 1") {
+            return Err(run.stderr);
+        }
+        Ok(run.succeeds().stderr)
+    });
+    assert!(stderr.contains("forks/two> forked after step 1"), "{stderr}");
+    assert_eq!(stderr.matches("> delay a").count(), 1, "{stderr}");
+    // Each case saves four random numbers in the file `drawn`, and no two may be equal.
     let drawn = ["one", "two"].map(|case| project.read(&format!("result/cases/{case}/drawn")));
     assert_eq!(drawn.iter().flat_map(|text| text.lines()).collect::<BTreeSet<_>>().len(), 8);
     assert_eq!(project.read("result/set-up"), "once");
     assert!(!project.path("result/cases/two/set-up").exists());
-    // The frame was sent before the fork. The case's packet capture and command log both include
-    // that shared step.
+    // The shared step sent the word "first" before the fork. The case's packet capture and command log
+    // both include that step.
     assert!(project.read("result/cases/two/network/vlan1.pcap").contains("first\n"));
     assert!(project.read("result/cases/two/machines/a/commands.log").starts_with("$ echo first"));
     assert!(
@@ -112,6 +127,8 @@ fn shared_steps_run_once_and_passed_cases_are_cached() {
 
 #[test]
 fn a_slow_step_gets_a_snapshot_even_if_no_cases_diverge_after_it() {
+    // A step gets a snapshot if it takes longer than the estimated cost of one. Without machines,
+    // that estimate is a constant 0.4 s.
     let steps =
         r#"cases.one = [ "import time; time.sleep(2); print('!slow')" "print('!first')" ];"#;
     let project = script_only("pass", steps);
@@ -145,23 +162,26 @@ fn a_failed_test_script_skips_all_cases_and_an_invalid_case_runs_nothing() {
 
 #[test]
 fn each_case_has_its_own_timeout() {
+    // `hasty` and `patient` share a step that always takes longer than the timeout of `hasty`.
     let cases = r#"cases = let wait = "time.sleep(1.5)"; in {
       endless = { steps = "time.sleep(1000)"; timeout = 1; };
       hasty = { steps = [ wait "pass" ]; timeout = 1; };
-      patient = { steps = [ wait "1" ]; timeout = 100; };
+      patient = { steps = [ wait "1" ]; timeout = 1000; };
     };"#;
-    let run = script_only("import time; time.sleep(1)", cases).store(&["vm"]);
+    let run = script_only("import time", cases).store(&["vm"]);
     let run = run.fails(1, &["t/endless failed: it ran into its timeout of 1s", "t/hasty failed"]);
     assert!(run.stdout.contains("t/patient: passed in "), "{}", run.stdout);
 }
 
 #[test]
 fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
+    // A fork rebuilds the script's variables by replaying the script with recorded answers. That can
+    // recreate neither a thread nor data from outside.
     let cases = r#"cases = { a = "check()"; b = "check() # b"; };"#;
-    let starts_thread = "import threading, time; it = threading.Thread(target=time.sleep, args=[99], daemon=True); \
-                  it.start(); print('!setup'); check = lambda: t.assertTrue(it.is_alive())";
-    let reads_random_bytes = "print('!setup'); it = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
-                  with subtest(it): pass";
+    let starts_thread = "import threading; thread = threading.Thread(target=threading.Event().wait, daemon=True); \
+                  thread.start(); print('!setup'); check = lambda: t.assertTrue(thread.is_alive())";
+    let reads_random_bytes = "print('!setup'); name = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
+                  with subtest(name): pass";
     for (script, reason) in [
         (starts_thread, "a thread of the script's"),
         (reads_random_bytes, "it asked something new"),
@@ -176,6 +196,7 @@ fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
 #[test]
 fn repeat_says_how_often_a_case_fails() {
     let cases = r#"cases.coin = "assert random.random() < 0.5"; cases.sure = "print('!sure')";"#;
+    // The chance that `coin` has the same outcome 24 times is 1 in 8 million.
     let project = script_only("import random; print('!setup')", cases);
     let run = project.store(&["vm", "--json", "--repeat", "24"]).fails(1, &["t/coin failed"]);
     assert_eq!(printed(&run), format!("setup{}", " sure".repeat(24)));
@@ -244,22 +265,20 @@ fn a_test_set_may_refer_to_its_specs_by_path() {
 #[test]
 fn a_failure_lists_the_network_faults_that_are_still_active() {
     let spec = r#"{ nodes = { a = { }; b = { }; }; defaults.systemd.enable = false; cases.x = "net.cut(b, a)\nassert False"; testScript = "pass"; }"#;
-    let parts = ["faults still hold for b → a", "failed at step 1 (from `net.cut(b, a) …`)"];
-    let run = Project::with_packages().store(&["vm", "-E", spec]).fails(1, &parts[..1]);
-    assert!(run.stdout.contains(parts[1]), "{}", run.stdout);
+    let run = Project::with_packages().store(&["vm", "-E", spec]);
+    let stdout = run.fails(1, &["faults still hold for b → a"]).stdout;
+    assert!(stdout.contains("failed at step 1 (from `net.cut(b, a) …`)"), "{stdout}");
 }
 
 #[test]
 fn an_interrupt_writes_a_report_and_keeps_an_earlier_cached_pass() {
-    let project = script_only(
-        "import time",
-        r#"cases = {
-          a = "print('!a')";
-          b = "print('!b'); time.sleep(3)";
-          c = "print('!c')";
-        };"#,
+    let gate = Gate::new();
+    let cases = format!(
+        r#"cases = {{ a = "print('!a')"; b = "print('!b'); {}"; c = "print('!c')"; }};"#,
+        gate.python()
     );
-    project.store(&["vm"]).succeeds();
+    let project = script_only("pass", &cases);
+    gate.open_during(|| project.store(&["vm"])).succeeds();
     let run = project.interrupt(&["vm", "--rerun", "-j", "1"], "> !b", Signal::TERM);
     assert!(run.stderr.contains("t/b failed: it was interrupted"), "{}", run.stderr);
     assert_eq!(

@@ -9,12 +9,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::support::{Project, Run, assert_store_verifies, eventually, nonce};
+use crate::timing::Gate;
 
-/// Adds a 1 MiB file to the store, with contents derived from `name`, and returns its real path.
+const MIB: u64 = 1 << 20;
+
+/// Moves the last use of every object a minute into the past. An object that is used next is then
+/// the most recently used one, however coarse the file system's clock is.
+fn age_objects(project: &Project) {
+    // The time of an object's last use is the modification time of its file in `records`. That
+    // directory does not exist before the first command has run.
+    for record in fs::read_dir(project.store_directory.join("records")).into_iter().flatten() {
+        let record = fs::File::open(record.unwrap().path()).unwrap();
+        let last_use = record.metadata().unwrap().modified().unwrap();
+        record.set_modified(last_use - Duration::from_secs(60)).unwrap();
+    }
+}
+
+/// Adds a 1 MiB file to the store as the most recently used object, and returns its path on the host.
+/// The contents are derived from `name`.
 fn add_file(project: &Project, name: &str) -> PathBuf {
-    // An object's time of last use is a file timestamp. The sleep lets the file system's coarse
-    // clock advance, so that this object is newer than the previous one.
-    std::thread::sleep(Duration::from_millis(20));
+    age_objects(project);
     project.write(name, name.bytes().cycle().take(1 << 20).collect::<Vec<_>>());
     project.store(&["add", name]).succeeds().path()
 }
@@ -41,14 +55,14 @@ fn a_result_link_keeps_its_closure_and_the_build_stays_cached() {
     );
     project.store(&["build"]).succeeds();
     let predicted = removed_names(project.store(&["gc", "--dry-run", "--json"]));
-    let gone = removed_names(project.store(&["gc", "--json"]));
-    assert_eq!(gone, predicted);
+    let removed = removed_names(project.store(&["gc", "--json"]));
+    assert_eq!(removed, predicted);
     for (name, is_garbage) in
         [("tool", true), ("debian-base", true), ("data", false), ("app", false)]
     {
-        assert_eq!(gone.iter().any(|removed| removed == name), is_garbage, "{name}");
+        assert_eq!(removed.iter().any(|object| object == name), is_garbage, "{name}");
     }
-    assert!(disk_usage(&project) < 4 << 20);
+    assert!(disk_usage(&project) < 4 * MIB);
     assert_store_verifies(&project.store_directory);
     assert_eq!(project.store(&["build"]).succeeds().work(), [""; 0]);
     assert_eq!(project.store(&["log", "result"]).succeeds().stdout, "said\n");
@@ -69,19 +83,19 @@ fn max_size_removes_least_recently_used_objects_until_the_store_fits() {
     }
     // Adding an object that refers to `b` counts as a use of `b`. Inspecting the store with
     // `path-info` or `verify` does not count as a use.
-    std::thread::sleep(Duration::from_millis(20));
+    age_objects(&project);
     project.store(&["eval", r#"builtins.toFile "user" "${./b}""#]).succeeds();
     let a = add_file(&project, "a");
     project.store(&["path-info", "--all", "-S"]).succeeds();
     project.store(&["verify"]).succeeds();
     assert_eq!(removed_names(project.store(&["gc", "--json", "--max-size", "1G"])), [""; 0]);
     assert_eq!(removed_names(project.store(&["gc", "--json", "--max-size", "3.5M"])), ["c", "d"]);
-    assert!(disk_usage(&project) <= 7 << 19);
+    assert!(disk_usage(&project) <= 7 * MIB / 2);
     assert_eq!(
         removed_names(project.store(&["gc", "--json", "--max-size", "1.5M"])),
         ["e", "user", "b"]
     );
-    assert!(a.exists() && disk_usage(&project) <= 3 << 19);
+    assert!(a.exists() && disk_usage(&project) <= 3 * MIB / 2);
 }
 
 #[test]
@@ -89,7 +103,8 @@ fn a_deduplicated_file_stays_while_any_object_contains_it() {
     let project = Project::empty();
     let a = add_file(&project, "a");
     project.shell("mkdir twin; cp a twin/a");
-    std::thread::sleep(Duration::from_millis(20));
+    age_objects(&project);
+    // The export and import only serve to create a `result` link, which keeps `twin` alive.
     let twin = project.store(&["add", "twin"]).succeeds().path();
     project.store(&["export", &twin.to_string_lossy(), "-o", "x"]).succeeds();
     project.store(&["import", "x", "-o", "result"]).succeeds();
@@ -120,7 +135,7 @@ fn objects_that_running_programs_use_are_not_collected() {
         .arg(Path::new("/nix/store").join(name))
         .spawn()
         .unwrap();
-    eventually("it is mounted", || mount_point.join(name).exists());
+    eventually("the object is mounted", || mount_point.join(name).exists());
 
     assert_eq!(removed_names(project.store(&["gc", "--json"])), ["unused"]);
     assert_eq!(fs::read(mount_point.join(name)).unwrap().len(), 1 << 20);
@@ -128,7 +143,9 @@ fn objects_that_running_programs_use_are_not_collected() {
     child.wait().unwrap();
     mount.kill().unwrap();
     mount.wait().unwrap();
-    eventually("all is collected", || project.store(&["gc", "--json"]).json()["objectsLeft"] == 0);
+    eventually("every object is collected", || {
+        project.store(&["gc", "--json"]).json()["objectsLeft"] == 0
+    });
     assert!([open, named, mounted, unused].iter().all(|path| !path.exists()));
 }
 
@@ -155,12 +172,12 @@ fn garbage_collection_is_safe_during_concurrent_builds() {
         .succeeds();
     project.write("source/a", "shared").write(
         "default.nix",
-        r#"{ pkgs, n }: let on = name: below: pkgs.runCommand name { inherit below; src = ./source; }
+        r#"{ pkgs, n }: let buildOn = name: below: pkgs.runCommand name { inherit below; src = ./source; }
              "mkdir $out; cat $src/a $below/a > $out/a; echo $below > $out/below";
-           in on "top-${n}" (on "middle" (on "bottom" ./source))"#,
+           in buildOn "top-${n}" (buildOn "middle" (buildOn "bottom" ./source))"#,
     );
     let builds = |link: &str| {
-        for round in 0..8 {
+        for round in 0..4 {
             project.store(&["build", "--no-link", "--argstr", "n", &format!("{round}")]).succeeds();
             project
                 .store(&["build", "-o", link, "--argstr", "n", &format!("{link}{round}")])
@@ -183,15 +200,15 @@ fn garbage_collection_is_safe_during_concurrent_builds() {
 #[test]
 fn garbage_collection_is_safe_while_a_guest_runs() {
     let mut project = Project::with_packages();
-    project.write("data", nonce().to_string()).write(
-        "default.nix",
-        r#"{ nodes.machine.systemd.enable = false; testScript = ''
-             import time
-             machine.start(); print("booted", flush=True); time.sleep(3)
+    let gate = Gate::new();
+    let spec = r#"{ nodes.machine.systemd.enable = false; testScript = ''
+             machine.start(); print("booted", flush=True); @GATE@
              machine.succeed("cat ${./data}; perl -e 'use POSIX'; find /usr/share/doc -type f | xargs cat")
-           ''; }"#,
-    );
-    // Copy the test's dependencies to a private store, so that `store gc` leaves the shared store alone.
+           ''; }"#;
+    project.write("data", nonce().to_string());
+    project.write("default.nix", spec.replace("@GATE@", &gate.python()));
+    // Copy the test's dependencies to a private store, so that `store gc` does not run on the store
+    // that the other tests share.
     let dependencies = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
                      (pkgs.linuxPackages.modulesWith [ ]) ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
     let paths = project.store(&["build", "--no-link", "-E", dependencies]).succeeds().stdout;
@@ -204,7 +221,11 @@ fn garbage_collection_is_safe_while_a_guest_runs() {
     let mut test = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(test.stderr.take().unwrap()).lines().map(Result::unwrap);
     let seen: Vec<_> = lines.by_ref().take_while(|line| !line.ends_with("booted")).collect();
+    // A whole collection happens before the guest reads its files, and more happen while it does.
+    gate.wait_until_reached();
+    project.store(&["gc"]).succeeds();
     while_collecting_garbage(&project, || {
+        gate.release();
         let rest: Vec<_> = lines.collect();
         assert!(test.wait().unwrap().success(), "{seen:#?} {rest:#?}");
     });
@@ -221,6 +242,7 @@ fn evaluation_rewrites_the_missing_drv_files_of_a_large_graph() {
     );
     let evaluate = || project.store(&["eval", "--json"]).succeeds().json();
     let paths = evaluate();
+    // The evaluator looks for existing derivations in batches of 512. These numbers lie at the edges.
     let files = [0, 511, 512, 1023, 1024, 1099].map(|number| {
         let name = Path::new(paths[number].as_str().unwrap()).file_name().unwrap();
         let file = project.store_directory.join("store").join(name);

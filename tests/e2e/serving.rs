@@ -1,11 +1,15 @@
 //! Tests of `store serve`, the cache server, through hand-written HTTP requests. The submodules
 //! test it with real clients.
+//!
+//! The server offers Nix's binary cache protocol at the top level, Bazel's HTTP cache under `/bazel`, and
+//! plain keys and values under `/kv`.
 
 mod bazel;
 mod clients;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use rustix::process::Signal;
@@ -34,9 +38,10 @@ fn send(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
         "{request_line} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}Content-Length: {}\r\n\r\n",
         body.len()
     );
+    let request = [head.as_bytes(), body].concat();
     let mut socket = connect(url);
+    socket.write_all(&request).unwrap();
     let mut response = Vec::new();
-    socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
     socket.read_to_end(&mut response).unwrap();
     let head_end = response.windows(4).position(|window| window == b"\r\n\r\n").unwrap();
     (str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(head_end + 4))
@@ -78,6 +83,7 @@ fn uploads_are_validated_deduplicated_and_survive_a_restart() {
         );
     }
     assert_eq!(project.shell("ls ../root/blobs | wc -l"), "1\n");
+    // Each case has a request, the size of its body in bytes, and the expected status.
     let refusals = [
         (format!("PUT /bazel/cas/{}", "1".repeat(64)), 9, 400),
         (format!("PUT /nar/{}.nar", "1".repeat(52)), 9, 400),
@@ -194,28 +200,40 @@ fn tokens_grant_read_or_write_access() {
 fn concurrent_clients_get_complete_values_while_old_values_are_evicted() {
     let project = Project::empty();
     let (_server, url) = &project.serve(&["--max-size", "6M"]);
-    let size = |seed: usize| [100, 20_000, 400_000][seed % 3];
-    thread::scope(|scope| {
-        for client in 0..16 {
-            scope.spawn(move || {
-                for seed in client * 10..client * 10 + 10 {
-                    let value =
-                        [&usize::to_le_bytes(seed)[..], &random_bytes(seed, size(seed))].concat();
-                    assert_eq!(
-                        send_as_writer(url, &format!("PUT /kv/{}", seed % 40), &value).0,
-                        200
-                    );
-                    match send_as_writer(url, &format!("GET /kv/{}", seed * 7 % 40), b"") {
-                        (200, got) => {
-                            let seed = usize::from_le_bytes(got[..8].try_into().unwrap());
-                            assert!(got[8..] == random_bytes(seed, size(seed)));
-                        }
-                        (status, _) => assert_eq!(status, 404),
-                    }
+    const CLIENTS: usize = 16;
+    const WRITES_PER_CLIENT: usize = 10;
+    const KEYS: usize = 40;
+    // A value starts with its seed, so that a reader can tell what the rest must be.
+    let value_for = |seed: usize| {
+        let size = [100, 20_000, 400_000][seed % 3];
+        [&seed.to_le_bytes()[..], &random_bytes(seed, size)].concat()
+    };
+    let hits = AtomicUsize::new(0);
+    let run_client = |client: usize| {
+        for seed in client * WRITES_PER_CLIENT..(client + 1) * WRITES_PER_CLIENT {
+            let put = format!("PUT /kv/{}", seed % KEYS);
+            assert_eq!(send_as_writer(url, &put, &value_for(seed)).0, 200);
+            // Read the key that has just been written, and a key that other clients write.
+            for key in [seed % KEYS, seed * 7 % KEYS] {
+                let (status, value) = send_as_writer(url, &format!("GET /kv/{key}"), b"");
+                if status != 404 {
+                    assert_eq!(status, 200);
+                    let writer_seed = usize::from_le_bytes(value[..8].try_into().unwrap());
+                    assert!(writer_seed % KEYS == key && value == value_for(writer_seed));
+                    hits.fetch_add(1, Ordering::Relaxed);
                 }
-            });
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for client in 0..CLIENTS {
+            scope.spawn(move || run_client(client));
         }
     });
+    // The limit leaves room for most of the keys, so at least a quarter of the reads must be hits.
+    let reads = 2 * CLIENTS * WRITES_PER_CLIENT;
+    let hits = hits.load(Ordering::Relaxed);
+    assert!(hits >= reads / 4, "only {hits} of {reads} reads found a value");
     let used: u64 = project.shell("du -sB1 ../root | cut -f1").trim().parse().unwrap();
     assert!(metric(url, "store_evicted_objects_total") > 0 && used < 7 << 20, "{used}");
     // NARs whose `.narinfo` never arrives do not take up space that new values need.
@@ -233,8 +251,15 @@ fn concurrent_clients_get_complete_values_while_old_values_are_evicted() {
 #[test]
 fn a_client_that_stops_sending_or_reading_is_disconnected() {
     let project = Project::empty();
+    // This value does not fit into a socket's buffers. It is uploaded under the default timeout,
+    // because a busy host could stall the upload for a second.
+    let (mut server, url) = project.serve(&[]);
+    assert_eq!(send_as_writer(&url, "PUT /kv/large", &random_bytes(0, 32 << 20)).0, 200);
+    server.signal(Signal::TERM);
+    assert_eq!(server.status(), Some(0));
+
     let (_server, url) = project.serve(&["--idle-timeout", "1"]);
-    send_as_writer(&url, "PUT /kv/large", &random_bytes(0, 32 << 20));
+    // The clients stall before a request, in its head, in its body, and before reading the response.
     let starts = [
         "",
         "GET /kv",
@@ -245,6 +270,8 @@ fn a_client_that_stops_sending_or_reading_is_disconnected() {
         let mut socket = connect(&url);
         socket.write_all(start.as_bytes()).map(|()| socket).unwrap()
     });
-    eventually("only the one who asks is connected", || metric(&url, "store_connections") == 1);
+    eventually("only the request for the metric is connected", || {
+        metric(&url, "store_connections") == 1
+    });
     assert_eq!(send_as_writer(&url, "GET /kv/a", b"").0, 404);
 }

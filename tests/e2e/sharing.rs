@@ -42,10 +42,17 @@ pub(crate) fn consumer(producer: &Project) -> Project {
     project
 }
 
+/// Runs `store` with a Debian mirror that is a missing directory. Any download then fails at once, whereas
+/// apt would spend seconds on retries if a server refused it.
+pub(crate) fn store_without_mirror(project: &Project, args: &[&str]) -> Run {
+    Run::of(project.command(args).env("STORE_MIRRORS", "file:///nonexistent/debian"))
+}
+
 /// Builds `program` with the binary cache at `url` as a substituter, and trusts the public key
 /// `key`.
 pub(crate) fn build_from(project: &Project, url: &str, key: &str) -> Run {
-    project.store(&[&BUILD[..], &["--substituter", url, "--trusted-key", key]].concat())
+    let args = [&BUILD[..], &["--substituter", url, "--trusted-key", key]].concat();
+    store_without_mirror(project, &args)
 }
 
 /// Returns the `/nix/store/…` path of an object, given its path on the host or a symlink to it.
@@ -88,6 +95,7 @@ fn a_host_without_packages_gets_what_another_has_built() {
     let run = third.store(&["fetch", "--substituter", &url, &store_path_of(&first.path("result"))]);
     run.fails(1, &["program is passed over", "--trusted-key", "no cache has"]);
 
+    // A secret key that is given as a trusted key is refused, and the error does not show it.
     let secret = first.shell("cat ~/.local/state/store/keys/*");
     let run = build_from(
         third.write(
@@ -138,12 +146,14 @@ fn nix_and_store_read_each_others_binary_caches() {
 
 #[test]
 fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable() {
+    // `store vm` runs a system test. It saves each VM after its boot in a "ready snapshot", and its output
+    // calls a cached pass "remembered".
     let first = Project::with_packages();
     let script = format!("machine.succeed('test ! -e /etc/fails') # {}", nonce());
     spec(&first, "", &script);
     first.store(&["vm"]).succeeds();
-    // Keep the key in the project. The shared store would trust a key of its own, which would
-    // affect other tests.
+    // Keep the signing key in the project. A default key would belong to the store that the tests share,
+    // and that store would then trust the key in other tests too.
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let url = directory_url(&first, "cache");
     let push = |flags: &[&str]| {

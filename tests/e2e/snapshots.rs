@@ -1,18 +1,20 @@
-//! Tests of the snapshots from which `store vm` restores a machine instead of booting it.
+//! Tests of the snapshots from which `store vm` restores a virtual machine instead of booting it.
 //!
-//! A boot leaves `kernel`, `system` and `ready` snapshots, in that order, and a machine starts from
-//! the latest one that still matches its configuration. A `step` snapshot holds the state after a
-//! step of the test script.
+//! A boot leaves up to three snapshots: `kernel` when the kernel has booted, `system` after systemd's
+//! early boot, and `ready` when the boot has finished. A machine starts from the latest snapshot that
+//! still matches its configuration. A `step` snapshot holds all of a test's machines after a step,
+//! which is one piece of the test's Python code.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use store_core::{Store, StorePath};
 
 use crate::machines::spec;
 use crate::support::{Project, Run, nonce};
+use crate::timing::with_enough_time;
 
 /// Returns how each machine was started, such as "cold", from the output of `store vm --json`.
 pub(crate) fn start_methods(run: &Run) -> Vec<String> {
@@ -34,6 +36,7 @@ fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<(StorePath
         store.paths().unwrap().into_iter().filter(|path| path.name() == format!("snapshot-{kind}"));
     let all = all.map(|path| (path.clone(), store.real_path(&path)));
     let has_marker = |(_, directory): &(_, PathBuf)| {
+        // A snapshot of a boot keeps the logs in `heard`, and a step snapshot in `network`.
         let files = ["heard", "network"].map(|name| fs::File::open(directory.join(name)));
         let mut texts = files.into_iter().flatten().flat_map(zstd::decode_all);
         texts.any(|text| String::from_utf8_lossy(&text).contains(marker))
@@ -79,14 +82,18 @@ assert machine.succeed("date +%F") == "2001-02-03\n" and "Linux" in machine.succ
 print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
     spec(&project, &machine, script);
     assert_eq!(start_methods(&run_vm(&project, "--cold")), ["cold"]);
-    let mut random_outputs = vec![project.read("result/script.log")];
-    for (from, to) in [("", ""), ("echo first", "echo second")] {
-        project.edit("default.nix", from, to);
+    // Each restore must reseed the guest's random numbers, so the script never prints the same UUID.
+    let mut uuids = vec![project.read("result/script.log")];
+    let mut assert_restored_from_ready = || {
         assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
         assert!(project.read("result/machines/machine/console.log").contains(&marker));
-        assert!(!random_outputs.contains(&project.read("result/script.log")), "{random_outputs:?}");
-        random_outputs.push(project.read("result/script.log"));
-    }
+        let uuid = project.read("result/script.log");
+        assert!(!uuids.contains(&uuid), "{uuids:?}");
+        uuids.push(uuid);
+    };
+    // Without systemd, a job (a declared background program) starts after the ready snapshot.
+    project.edit("default.nix", "echo first", "echo second");
+    assert_restored_from_ready();
 
     for file in ["machine.pages", "machine.devices"] {
         let all = find_snapshots(&project, "ready", &marker).into_iter();
@@ -99,13 +106,14 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
             recovered.stderr
         );
     }
-    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+    assert_restored_from_ready();
 
-    // Snapshots have no GC root, so garbage collection may delete them.
+    // Snapshots have no GC root, so garbage collection may delete them. There are three ready
+    // snapshots: the first, and the replacement that was taken after each damage.
     let garbage = project.store(&["gc", "--dry-run", "--json"]).succeeds().stdout;
-    let kept =
+    let names =
         find_snapshots(&project, "ready", &marker).into_iter().map(|(path, _)| path.to_basename());
-    assert_eq!(kept.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
+    assert_eq!(names.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
 
     project.edit("default.nix", "machine = {", "machine = { environment.etc.new.text = \"\";");
     assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the kernel snapshot"]);
@@ -123,7 +131,7 @@ fn a_damaged_step_snapshot_is_recreated() {
     );
     project.store(&["vm"]).succeeds();
     let [(_, directory)] = &find_snapshots(&project, "step", &marker)[..] else {
-        panic!("not one")
+        panic!("there is not exactly one step snapshot")
     };
     let _damage = damage(directory.join("machine-machine.pages"));
     project.edit("default.nix", "# 1", "# 2");
@@ -137,15 +145,17 @@ fn a_damaged_step_snapshot_is_recreated() {
 #[test]
 fn a_machine_that_uses_the_network_during_boot_gets_no_ready_snapshot() {
     let project = Project::with_packages();
-    let ask = "until timeout 2 bash -c 'cat < /dev/tcp/peer/7' > /run/answer; do :; done";
+    // `machine` finishes booting only when `peer` has sent it a word. A ready snapshot would keep the
+    // old word after `peer` has changed.
+    let ask = "until timeout 10 bash -c 'cat < /dev/tcp/peer/7' > /run/answer; do :; done";
     let answer = "perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 7, Listen => 9); while ($c = $s->accept) { print $c qq(WORD); close $c }'";
     let nodes = format!(
         r#"nodes.machine.boot.postBootCommands = "{ask}";
            nodes.peer = {{ systemd.enable = false; jobs.answer.exec = "{answer}"; }};"#
     );
-    for marker in ["old", "new"] {
-        let script = format!("start_all(); machine.succeed('grep {marker} /run/answer')");
-        spec(&project, &nodes.replace("WORD", marker), &script);
+    for word in ["old", "new"] {
+        let script = format!("start_all(); machine.succeed('grep {word} /run/answer')");
+        spec(&project, &nodes.replace("WORD", word), &script);
         let stderr = run_vm(&project, "--rerun").stderr;
         assert!(
             stderr.contains("machine: no ready snapshot is kept: it has used the network"),
@@ -156,13 +166,25 @@ fn a_machine_that_uses_the_network_during_boot_gets_no_ready_snapshot() {
 
 #[test]
 fn a_restored_systemd_machine_gets_config_edits_and_fires_no_overdue_timer() {
-    let [first, second] = [format!("a{}", nonce()), format!("bb{}", nonce())];
-    let project = Project::with_spec(&include_str!("specs/late.nix").replace("@WORD@", &first));
+    let spec_with = |word_prefix: &str, timer_seconds: u64| {
+        include_str!("snapshots/systemd.nix")
+            .replace("@WORD@", &format!("{word_prefix}{}", nonce()))
+            .replace("@TIMER_SECONDS@", &timer_seconds.to_string())
+    };
+    let project = Project::with_spec(&spec_with("a", 12));
     run_vm(&project, "--rerun");
-    project.edit("default.nix", &first, &second);
-    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
-    let booted = Instant::now();
-    // Wait until the timer in `late.nix` is overdue by the host's clock.
-    std::thread::sleep(Duration::from_secs(20).saturating_sub(booted.elapsed()));
+
+    // This run takes a ready snapshot, in which the timer must not be due yet.
+    let seconds_until_due = with_enough_time(12, |timer_seconds| {
+        project.write("default.nix", spec_with("bb", timer_seconds));
+        assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
+        let log = project.read("result/script.log");
+        log.trim().parse::<u64>().ok().filter(|seconds| *seconds > 0).ok_or(log)
+    });
+
+    // A restore advances the guest's clock by the snapshot's age. Wait until that jump passes the
+    // timer, and is longer than the 2 s up to which a timer may fire.
+    std::thread::sleep(Duration::from_secs(seconds_until_due + 2));
+    project.edit("default.nix", "isLastRun = false", "isLastRun = true");
     assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
 }

@@ -3,7 +3,8 @@
 //!
 //! The environment variable `SOAK_MINUTES` sets the duration, which is an hour by default.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,8 @@ use crate::support::{Project, Server, eventually, fixture};
 
 /// The number of commands that run at the same time.
 const WORKERS: u64 = 3;
-/// A chain of builds and a test with several cases. Both depend on the argument `number`.
+/// A chain of builds, and a system test with two VMs and three cases (scenarios that each start from a
+/// snapshot of the VMs). Both depend on the argument `number`.
 const SPEC: &str = r#"{ pkgs, number, ... }:
 let
   source = builtins.toFile "it.c" "int puts(); int main() { puts(\"${number}\"); }";
@@ -46,6 +48,11 @@ const COMMANDS: [(usize, &str); 9] = [
     (1, "verify"),
 ];
 
+/// Returns the names of the files in `/dev/shm`.
+fn shared_memory_files() -> BTreeSet<OsString> {
+    fs::read_dir("/dev/shm").unwrap().flatten().map(|entry| entry.file_name()).collect()
+}
+
 #[test]
 #[ignore = "it takes an hour; run it with scripts/test --all"]
 fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
@@ -55,7 +62,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
     let mirror = Server::for_directory(&fixture().mirror);
     project.write("default.nix", SPEC);
     let mirrors = fixture().mirrors(&mirror.url);
-    let shared_memory_files = fs::read_dir("/dev/shm").unwrap().count();
+    let earlier_shared_memory = shared_memory_files();
 
     let work = |worker: u64| {
         let mut state = worker + 1;
@@ -83,6 +90,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
             let mut child = command.spawn().unwrap();
             let signal = [Some(Signal::KILL), Some(Signal::INT), None, None, None][random_below(5)];
             if let Some(signal) = signal {
+                // The delay is between 1 ms and about 8 s, and is as likely to be short as long.
                 std::thread::sleep(Duration::from_millis(
                     (1 << random_below(14)) + random_below(50) as u64,
                 ));
@@ -104,7 +112,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
         }
     });
 
-    // A sandbox's mounts and a guest's RAM last only as long as a process holds them. So look for
+    // A sandbox's mounts and a VM's RAM last only as long as a process holds them. So look for
     // processes whose mounts or environment mention this project's temporary directory.
     let unique_suffix =
         project.home().file_name().unwrap().to_str().unwrap().rsplit(' ').next().unwrap();
@@ -115,7 +123,12 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
                 .contains(unique_suffix)
         })
     });
-    assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), shared_memory_files);
+    // Other tests create and remove files in `/dev/shm` too. A leaked file is a new file that stays.
+    let mut suspects = &shared_memory_files() - &earlier_shared_memory;
+    eventually(&format!("the new files {suspects:?} in /dev/shm are gone"), || {
+        suspects = &suspects & &shared_memory_files();
+        suspects.is_empty()
+    });
     project.store(&["verify"]).succeeds();
     project.store(&["gc"]).succeeds();
     project.store(&["verify"]).succeeds();

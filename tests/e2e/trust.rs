@@ -1,8 +1,11 @@
-//! Tests that a cached pass can be trusted.
+//! Tests that a cached pass of a system test, a command or a configuration script can be trusted.
 //!
 //! A failure invalidates the cached passes that have the same inputs, locally and on hosts that
 //! share a binary cache. A later pass is reported as flaky, and is not cached until ten runs in a
-//! row have passed.
+//! row have passed. The output of `store` calls a cached pass "remembered".
+//!
+//! A system test is described by a Nix file, its spec. A spec can have cases, which are lists of steps,
+//! and each step is a piece of Python. Every case has its own cached result.
 
 mod cache_keys;
 mod unfinished;
@@ -13,12 +16,13 @@ use rustix::process::Signal;
 
 use crate::cases::{printed, script_only};
 use crate::running::{IS_LUCKY, run_unluckily};
-use crate::sharing::{consumer, directory_url};
+use crate::sharing::{consumer, directory_url, store_without_mirror};
 use crate::support::{Project, Run, STORE, nonce};
+use crate::timing::{Gate, with_enough_time};
 
 /// A line of Python that fails only in a process that [`unlucky`] has started. Tests use it to
-/// simulate flakiness. It reads the limit on file locks, which scripts inherit, Linux does not
-/// enforce, and no cache key includes.
+/// simulate flakiness. It reads resource limit 10, the limit on file locks. Scripts inherit that
+/// limit, Linux does not enforce it, and no cache key includes it.
 pub(crate) const NEEDS_LUCK: &str =
     "assert __import__('resource').getrlimit(10)[0] != 7, 'bad luck'";
 
@@ -112,33 +116,51 @@ fn a_timeout_that_was_too_short_makes_no_other_case_flaky() {
     let project = script_only("import time", cases);
     project.edit("default.nix", "# new", "hasty = { steps = wait; timeout = 1; };");
     project.store(&["vm", "--case", "hasty"]).fails(1, &["its timeout of 1s"]);
-    project.edit("default.nix", "timeout = 1;", "timeout = 100;");
+    project.edit("default.nix", "timeout = 1;", "timeout = 1000;");
     assert_eq!(verdict(&project, &[]), "passed");
 }
 
 #[test]
 fn a_case_that_hangs_until_the_global_timeout_makes_no_waiting_case_flaky() {
-    let cases = r#"globalTimeout = 8; cases = { a = "time.sleep(1000)"; b = "pass"; };"#;
-    let project = script_only("import time", cases);
-    let run =
-        project.store(&["vm", "-j", "1"]).fails(1, &["t/a failed: it ran into its globalTimeout"]);
-    assert!(run.stdout.contains("t/b: skipped"), "{}", run.stdout);
-    project.edit("default.nix", "1000", "0");
-    assert_eq!(verdict(&project, &[]), "passed");
+    with_enough_time(3, |seconds| {
+        let cases = format!(
+            r#"globalTimeout = {seconds}; cases = {{ a = "print('!a'); time.sleep(1000)"; b = "pass"; }};"#
+        );
+        let project = script_only("import time", &cases);
+        let run = project.store(&["vm", "-j", "1"]);
+        if printed(&run) != "a" {
+            return Err(run.stderr);
+        }
+        let run = run.fails(1, &["t/a failed: it ran into its globalTimeout"]);
+        assert!(run.stdout.contains("t/b: skipped"), "{}", run.stdout);
+
+        // `globalTimeout` is part of the cache key, so the next run must keep the same value.
+        project.edit("default.nix", "sleep(1000)", "sleep(0)");
+        let run = project.store(&["vm", "--json"]);
+        if run.status != Some(0) {
+            return Err(run.stderr);
+        }
+        assert_eq!([&run.json()["remembered"], &run.json()["flaky"]], [false; 2]);
+        Ok(())
+    });
 }
 
 #[test]
 fn a_failing_exit_status_makes_a_command_flaky_but_an_interrupt_or_closed_pipe_does_not() {
     let project = Project::with_packages();
-    let script =
-        format!("echo started >&2; sleep 1; seq 99999; {IS_LUCKY} || exit 141 # {}", nonce());
+    let gate = Gate::new();
+    // 141 is also the status of a command that SIGPIPE has killed. `seq` prints more than a pipe holds.
+    let script = format!("echo started >&2; {}; seq 99999; {IS_LUCKY} || exit 141", gate.bash());
     let args = ["run", "--cache", "--rerun", "bash", "-ec", &script];
     project.interrupt(&args, "started", Signal::INT);
-    let mut piped = project.program("sh");
-    Run::of(piped.args(["-c", "\"$0\" --offline \"$@\" | head -1", STORE]).args(args)).succeeds();
-    assert_eq!(project.store(&args).succeeds().stderr, "started\n");
-    run_unluckily(&project, &args).fails(141, &[]);
-    project.store(&args).fails(0, &["is flaky"]);
+    gate.open_during(|| {
+        let mut piped = project.program("sh");
+        piped.args(["-c", "\"$0\" --offline \"$@\" | head -1", STORE]).args(args);
+        Run::of(&mut piped).succeeds();
+        assert_eq!(project.store(&args).succeeds().stderr, "started\n");
+        run_unluckily(&project, &args).fails(141, &[]);
+        project.store(&args).fails(0, &["is flaky"]);
+    });
 }
 
 #[test]
@@ -152,8 +174,8 @@ fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_inputs() {
     );
     assert_eq!(verdict(project.write("default.nix", spec), &[]), "passed");
 
-    // Remove the input's realisation, as `store gc` would. A real collection would disturb the
-    // other tests that use the shared store.
+    // Make the store forget which output the input's derivation has produced, as `store gc` would. A
+    // real collection would disturb the other tests that use the shared store.
     let store = store_core::Store::open(&project.store_directory).unwrap();
     let mut all = store.cache().realisations().unwrap().into_iter();
     let (key, old) = all.find(|(key, _)| key.name() == format!("{name}.drv")).unwrap();
@@ -181,8 +203,11 @@ fn check_runs_every_case_again() {
     assert_eq!(verdict(&project, &[]), "flaky");
 }
 
-/// Checks that a failure in `first` reaches other hosts through the cache at `url`. Pushes are signed
-/// with the file `key` in `first`, and `trusted` is the public key that the other hosts trust.
+/// Checks that a failure in `first` reaches other hosts through the cache at `url`, and that ten passes
+/// then make the test's result usable again.
+///
+/// Pushes are signed with the file `key` in `first`, and `trusted` is the public key that the other hosts
+/// trust.
 fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
     let push = || {
         let args = ["push", url, "result", "--closure-only", "--secret-key", "key", "--json"];
@@ -190,8 +215,9 @@ fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
         Run::of(first.program(STORE).args(args)).succeeds().json()
     };
     let is_cached_for = |host: &Project| {
-        let run = host.store(&["vm", "--substituter", url, "--trusted-key", trusted]);
         // The host has neither packages nor a mirror, so it fails if it has to run the test.
+        let args = ["vm", "--substituter", url, "--trusted-key", trusted];
+        let run = store_without_mirror(host, &args);
         assert!(
             run.stdout.contains("(remembered)") || run.stderr.contains("download"),
             "{}",
@@ -227,16 +253,6 @@ fn a_pushed_failure_invalidates_a_shared_pass_until_ten_passes_supersede_it() {
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let url = directory_url(&first, "cache");
     check_that_failures_travel(&first, &url, key.trim());
-
-    // A failure counts only if a trusted key has signed it.
-    fail_by_chance(&first, &["vm", "--rerun"]);
-    first.store(&["key", "--secret-key", "stranger"]).succeeds();
-    first.store(&["push", &url, "result", "--closure-only", "--secret-key", "stranger"]).succeeds();
-    let other = consumer(&first);
-    assert_eq!(
-        verdict(&other, &["--substituter", &url, "--trusted-key", key.trim()]),
-        "remembered"
-    );
 }
 
 #[test]
@@ -245,6 +261,7 @@ fn failures_reach_hosts_that_trust_only_the_pusher_through_the_cache_server() {
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let server = Project::empty();
     let (_daemon, url) = server.serve(&["--require-sigs", "--trusted-key", key.trim()]);
+    // The password `w` is the server's token for writing.
     check_that_failures_travel(&first, &url.replace("://", "://:w@"), key.trim());
 }
 

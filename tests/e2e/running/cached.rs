@@ -61,6 +61,7 @@ fn everything_the_command_can_see_is_in_its_cache_key() {
         assert!(first == again && !seen.contains(&first), "{change}; {flags}");
         seen.push(first);
     }
+    // An input's permissions and modification time are not in the key, so the command sees fixed ones.
     project.shell("chmod 600 b");
     assert_eq!(run(&project, "--cache --input b", "stat -c '%a %Y' b").stdout, "644 315619200\n");
 
@@ -77,6 +78,8 @@ fn everything_the_command_can_see_is_in_its_cache_key() {
 #[test]
 fn an_object_file_among_the_inputs_is_older_than_its_source() {
     let project = Project::with_packages();
+    // Modification times are not in the cache key. So `make` must find every object file out of date,
+    // or it could use a stale one.
     project.write("a.c", "int a;").write("a.o", "\x7fELF\0");
     run(&project, "--cache --input .", "test a.c -nt a.o").succeeds();
 }
@@ -124,6 +127,7 @@ fn a_run_with_a_secret_is_neither_replayed_nor_stored() {
 fn the_users_files_stay_private_and_out_of_the_store() {
     let project = Project::with_packages();
     let secret = nonce().to_string();
+    // The first round runs the command, and the second replays it.
     let script = "echo new >d/edited; umask 77; echo key >d/made";
     for _ in 0..2 {
         project.shell(&format!(
@@ -145,8 +149,13 @@ fn inputs_are_hashed_after_stdin_ends_and_merged_streams_keep_their_order() {
     let project = Project::with_packages();
     let store = format!("'{}' --offline run --cache --env N={}", crate::support::STORE, nonce());
     let cat = format!("{store} --input f --input - cat f");
-    project.shell(&format!("echo old >f; {cat} </dev/null"));
-    assert_eq!(project.shell(&format!("(sleep 2; echo new >f) | {cat}")), "new\n");
+    // This is more than a pipe holds, so it ends only when `store` is reading its standard input. By
+    // then `store` has hashed `f` once.
+    let fill_pipe = "head -c 2M /dev/zero";
+    project.shell(&format!("echo old >f; {fill_pipe} | {cat}"));
+    // `store` hashes its inputs again if the first hash is more than 250 ms old.
+    let edit_late = format!("({fill_pipe}; sleep 0.3; echo new >f) | {cat}");
+    assert_eq!(project.shell(&edit_late), "new\n");
     let both = format!("{store} sh -c 'for i in 1 2; do echo o$i; echo e$i >&2; done' 2>&1");
     assert_eq!(project.shell(&format!("{both}; {both}")), "o1\ne1\no2\ne2\n".repeat(2));
     assert_eq!(project.shell(&format!("{store} seq 5 >/dev/full || echo $?")), "1\n");
