@@ -18,8 +18,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::{
-    CAHash, CacheEntry, Context, DeferredObjects, Error, ErrorCategory, ErrorKind, HashAlgorithm,
-    HashedFiles, NixHash, Result, ScratchDirectory, Store, StorePath, build_ca_path, hash_file,
+    CAHash, CacheEntry, CancellationToken, Context, DeferredObjects, Error, ErrorCategory,
+    ErrorKind, HashAlgorithm, HashedFiles, NixHash, Result, ScratchDirectory, Store, StorePath,
+    build_ca_path, hash_file,
 };
 use store_http::redact_credentials;
 
@@ -155,7 +156,7 @@ impl Fetcher {
     /// Downloads a file or an archive, checks its hash, and records which URL it came from.
     fn download(&self, request: UrlFetchOptions<'_>) -> Result<StorePath> {
         let UrlFetchOptions { url, name, unpack, .. } = request;
-        let mut body = url::open(url, self.settings.offline)?;
+        let mut body = url::open(url, self.settings.offline, &CancellationToken::new())?;
         let is_local = url::local_path(url).is_some();
         if !is_local {
             self.progress.note(&format!("downloading {}", redact_credentials(url)));

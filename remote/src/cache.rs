@@ -10,7 +10,9 @@ use std::fmt::Display;
 use std::io::Read;
 use std::time::Duration;
 
-use store_core::{Context, Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath};
+use store_core::{
+    CancellationToken, Context, Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath,
+};
 use url::{Position, Url};
 
 use self::minimum_rate::MinimumRateReader;
@@ -33,7 +35,7 @@ pub struct BinaryCache {
 
 /// Reads and writes the files of one kind of binary cache. Names are relative to the top of the cache.
 trait Transport: Send + Sync {
-    fn get(&self, name: &str) -> Result<GetResponse>;
+    fn get(&self, name: &str, cancellation: &CancellationToken) -> Result<GetResponse>;
     /// Writes a file atomically, so that no reader sees a part of it.
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()>;
 }
@@ -84,7 +86,7 @@ impl BinaryCache {
     /// Returns whether the cache has its [`CACHE_INFO_FILE`], which the first push writes. Fails if the
     /// cache cannot be read, or if it is for another store directory.
     pub(crate) fn is_initialised(&self) -> Result<bool> {
-        let bytes = match self.transport.get(CACHE_INFO_FILE)? {
+        let bytes = match self.transport.get(CACHE_INFO_FILE, &CancellationToken::new())? {
             GetResponse::Found(body) => {
                 read_document(CACHE_INFO_FILE, MinimumRateReader::new(body))?
             }
@@ -99,8 +101,12 @@ impl BinaryCache {
     }
 
     /// Opens a file of the cache. Returns `None` if the file is missing.
-    pub(crate) fn get(&self, name: &str) -> Result<Option<Box<dyn Read>>> {
-        Ok(match self.transport.get(name)? {
+    pub(crate) fn get(
+        &self,
+        name: &str,
+        cancellation: &CancellationToken,
+    ) -> Result<Option<Box<dyn Read>>> {
+        Ok(match self.transport.get(name, cancellation)? {
             GetResponse::Found(body) if self.is_local => Some(body),
             GetResponse::Found(body) => Some(Box::new(MinimumRateReader::new(body))),
             GetResponse::Missing | GetResponse::Forbidden(_) => None,
@@ -137,7 +143,7 @@ impl BinaryCache {
         parse: fn(&[u8]) -> Result<T, String>,
         matches_name: impl FnOnce(&T) -> bool,
     ) -> Result<Option<T>> {
-        let Some(body) = self.get(name)? else { return Ok(None) };
+        let Some(body) = self.get(name, &CancellationToken::new())? else { return Ok(None) };
         match parse(&read_document(name, body)?) {
             Ok(document) if matches_name(&document) => Ok(Some(document)),
             Ok(_) => Err(Error::failure(format!("{name} describes something else"))),

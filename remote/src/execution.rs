@@ -34,7 +34,7 @@ use self::error::{AttemptError, describe_status, timeout_error};
 use self::logs::ActionLogs;
 use self::operation::OperationState;
 pub use self::operation::cancel_all_actions;
-pub use self::settings::{ClientIdentity, ClusterSettings};
+pub use self::settings::ClusterSettings;
 pub use self::worker::run_worker;
 
 /// How long an unreachable cluster is retried, once it has answered some request.

@@ -24,17 +24,16 @@ mod substitute;
 #[cfg(test)]
 mod test_support;
 
-use std::error::Error;
-use std::iter;
 use std::sync::LazyLock;
 
 pub use cache::BinaryCache;
 pub use default_key::DefaultKey;
-pub use execution::{ClientIdentity, Cluster, ClusterSettings, cancel_all_actions, run_worker};
+pub use execution::{Cluster, ClusterSettings, cancel_all_actions, run_worker};
 pub use keys::{PublicKey, SecretKey};
 pub use push::{PushOptions, PushSummary, push};
 use rayon::prelude::*;
 pub use serve::{AccessTokens, CacheServer, ServerSettings, default_token_file};
+pub use store_http::ClientIdentity;
 pub use substitute::Substituters;
 
 /// A request mostly waits for the network, so more requests run at once than there are cores.
@@ -54,17 +53,4 @@ fn map_in_parallel<T: Sync, R: Send, E: Send>(
         return items.iter().map(work).collect();
     }
     POOL.install(|| items.par_iter().with_max_len(1).map(&work).collect())
-}
-
-/// Sets the process's default cryptography provider, which the S3 and gRPC clients use for TLS.
-fn install_crypto_provider() {
-    // An error only means that a provider is installed already.
-    #[expect(deprecated, reason = "the successor of ring, aws-lc, takes minutes to compile")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
-/// Returns the message of the last error in a chain of sources. For the errors of network libraries, that
-/// message is the one that says what happened.
-fn root_cause_message(error: &(dyn Error + 'static)) -> String {
-    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -198,14 +198,13 @@ fn connection_limit() -> usize {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Read;
+    use std::io::{Read, Write};
     use std::{fs, slice};
 
     use bazel_remote_apis::build::bazel::remote::execution::v2::{ActionResult, Digest};
     use prost::Message;
     use store_builder::Substituter;
     use store_core::HistoryKey;
-    use ureq::http::Request;
 
     use super::*;
     use crate::test_support::{TestStore, secret_key, store_path};
@@ -245,20 +244,19 @@ mod tests {
 
         /// Makes a request, and returns the status and the body of the response.
         fn request(&self, token: &str, method: &str, path: &str, body: &[u8]) -> (u16, Vec<u8>) {
-            let request = Request::builder()
-                .method(method)
-                .uri(format!("http://{}/{path}", self.server.address))
-                .header("Authorization", format!("Bearer {token}"));
-            let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-            let agent = config.allow_non_standard_methods(true).build().new_agent();
-            let mut response = if body.is_empty() && method != "PUT" {
-                agent.run(request.body(()).unwrap()).unwrap()
-            } else {
-                agent.run(request.body(body).unwrap()).unwrap()
-            };
-            let mut body = Vec::new();
-            response.body_mut().as_reader().read_to_end(&mut body).unwrap();
-            (response.status().as_u16(), body)
+            let mut stream = std::net::TcpStream::connect(self.server.address).unwrap();
+            let head = format!(
+                "{method} /{path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {token}\r\n\
+                 Content-Length: {}\r\nConnection: close\r\n\r\n",
+                body.len()
+            );
+            stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+            let mut response = Vec::new();
+            stream.read_to_end(&mut response).unwrap();
+            let head_length = response.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap();
+            let body = response.split_off(head_length + 4);
+            let head = String::from_utf8(response).unwrap();
+            (head.split(' ').nth(1).unwrap().parse().unwrap(), body)
         }
     }
 

@@ -279,7 +279,12 @@ impl Substituters {
         let NarInfo { claim, url, .. } = &object.narinfo;
         let name = claim.path.name();
         let unpacked = self.query(object.cache, |cache| {
-            let Some(body) = cache.get(url)? else {
+            let body = cache.get(url, cancellation);
+            // An error that the cancellation has caused must not disable the cache.
+            if cancellation.is_cancelled() {
+                return Ok(None);
+            }
+            let Some(body) = body? else {
                 // The NAR may just have been evicted, which is no reason to disable the whole cache.
                 self.warn(
                     object.cache,
@@ -297,7 +302,6 @@ impl Substituters {
                 .and_then(|suffix| compression::decompress(suffix, &mut body))
                 .map_err(|cause| Error::failure(&cause).with_source(cause))
                 .and_then(|nar| transfer::unpack_nar(&self.store, claim, nar));
-            // An error that the cancellation has caused must not disable the cache.
             if cancellation.is_cancelled() {
                 return Ok(None);
             }

@@ -45,6 +45,7 @@ impl Builtin for FetchUrl {
                 ..error
             });
         }
+        job.check_cancelled()?;
         result?;
         // Changing the mode of a symbolic link would change the mode of the link's target.
         if is_flag_set(job, "executable") && !target.is_symlink() {
@@ -56,7 +57,7 @@ impl Builtin for FetchUrl {
 
 impl FetchUrl {
     fn download(&self, job: &BuildJob<'_>, url: &str, target: &Path) -> Result<()> {
-        let mut body = url::open(url, self.offline)?;
+        let mut body = url::open(url, self.offline, job.cancellation())?;
         if !is_flag_set(job, "unpack") {
             return url::save(url, &mut body, target);
         }

@@ -7,11 +7,15 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use store_core::{Context, Error, ErrorCategory, Result};
+use store_core::{CancellationToken, Context, Error, ErrorCategory, Result};
 use store_http::{HttpClient, HttpErrorKind, check_online, redact_credentials};
 
 /// Returns a reader for the contents of `url`. With `offline`, only `file` URLs can be opened.
-pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
+pub(super) fn open(
+    url: &str,
+    offline: bool,
+    cancellation: &CancellationToken,
+) -> Result<Box<dyn Read>> {
     if let Some(path) = local_path(url) {
         return Ok(Box::new(open_regular_file(&path)?));
     }
@@ -23,7 +27,7 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
         return Err(error.during(operation));
     }
     check_online(&redacted_url, offline)?;
-    let cause = match HttpClient::default().get(url) {
+    let cause = match HttpClient::default().cancelled_by(cancellation).get(url) {
         Ok(body) => return Ok(Box::new(body)),
         Err(cause) => cause,
     };

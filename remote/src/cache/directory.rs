@@ -4,14 +4,14 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use store_core::{Context, Error, Result, files};
+use store_core::{CancellationToken, Context, Error, Result, files};
 
 use super::{GetResponse, Transport};
 
 pub(super) struct DirectoryTransport(pub PathBuf);
 
 impl Transport for DirectoryTransport {
-    fn get(&self, name: &str) -> Result<GetResponse> {
+    fn get(&self, name: &str, _: &CancellationToken) -> Result<GetResponse> {
         let path = self.0.join(name);
         match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(GetResponse::Missing),

@@ -1,18 +1,10 @@
 //! Reads and writes a binary cache on an HTTP or HTTPS server, with GET and PUT.
 
-use std::thread;
-use std::time::Duration;
-
-use store_core::{Error, Result};
+use store_core::{CancellationToken, Error, Result};
 use store_http::{HttpClient, HttpError, HttpErrorKind};
 use url::{Position, Url};
 
 use super::{GetResponse, NETWORK_TIMEOUT, Transport, content_type};
-
-/// The delay before each retry of a download. There is only one retry, because a build is waiting.
-const GET_RETRY_DELAYS: [Duration; 1] = [Duration::from_millis(100)];
-const PUT_RETRY_DELAYS: [Duration; 3] =
-    [Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
 
 pub(super) struct HttpTransport {
     /// The cache's URL, including any credentials, and without a trailing slash.
@@ -35,12 +27,13 @@ impl HttpTransport {
     fn describe(&self, cause: HttpError) -> Error {
         let kind = cause.kind();
         let mut error = Error::from(cause);
-        error.message = match kind {
-            HttpErrorKind::Status(413) => "it is over the server's limit on sizes (413)".into(),
-            HttpErrorKind::Status(507) => "the server has no room (507)".into(),
-            // The URL may contain a token.
-            _ => error.message.replace(&self.base_url, ""),
-        };
+        match kind {
+            HttpErrorKind::Status(413) => {
+                error.message = "it is over the server's limit on sizes (413)".into();
+            }
+            HttpErrorKind::Status(507) => error.message = "the server has no room (507)".into(),
+            _ => {}
+        }
         match kind {
             HttpErrorKind::Status(401) if self.base_url.contains('@') => error.hint("check the token in its URL"),
             HttpErrorKind::Status(403) => error.hint(
@@ -53,9 +46,9 @@ impl HttpTransport {
 }
 
 impl Transport for HttpTransport {
-    fn get(&self, name: &str) -> Result<GetResponse> {
-        let client = HttpClient::with_timeout(NETWORK_TIMEOUT);
-        match with_retries(&GET_RETRY_DELAYS, || client.get(&self.url(name))) {
+    fn get(&self, name: &str, cancellation: &CancellationToken) -> Result<GetResponse> {
+        let client = HttpClient::with_timeout(NETWORK_TIMEOUT).cancelled_by(cancellation);
+        match client.get(&self.url(name)) {
             Ok(body) => Ok(GetResponse::Found(Box::new(body))),
             Err(cause) => match cause.kind() {
                 HttpErrorKind::Status(404 | 410) => Ok(GetResponse::Missing),
@@ -66,23 +59,8 @@ impl Transport for HttpTransport {
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        with_retries(&PUT_RETRY_DELAYS, || {
-            HttpClient::default().put(&self.url(name), content_type(name), bytes)
-        })
-        .map_err(|cause| self.describe(cause))
+        HttpClient::default()
+            .put(&self.url(name), content_type(name), bytes)
+            .map_err(|cause| self.describe(cause))
     }
-}
-
-/// Makes a request, and repeats it after each of `delays` for as long as it fails with a transient error.
-fn with_retries<T>(
-    delays: &[Duration],
-    request: impl Fn() -> Result<T, HttpError>,
-) -> Result<T, HttpError> {
-    for delay in delays {
-        match request() {
-            Err(error) if error.is_transient() => thread::sleep(*delay),
-            result => return result,
-        }
-    }
-    request()
 }

@@ -1,11 +1,14 @@
 //! Reads and writes a binary cache in an S3 bucket, on AWS or on any server with the same protocol.
 //!
-//! The crate `object_store` signs the requests and speaks the protocol. It is asynchronous, so each bucket
-//! has a small Tokio runtime behind the blocking [`Transport`] interface.
+//! The crate `object_store` signs the requests and speaks the protocol. It is asynchronous, so this file
+//! waits for its futures behind the blocking [`Transport`] interface.
 
+mod connector;
 mod profile;
 
+use std::error::Error as StdError;
 use std::io::{self, Read};
+use std::iter;
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -14,24 +17,26 @@ use futures_util::stream::{BoxStream, StreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStoreExt, RetryConfig, WriteMultipart};
-use store_core::{Context, Error, Result};
-use tokio::runtime::{self, Handle, Runtime};
+use store_core::{CancellationToken, Error, Result};
+use store_http::{HttpError, block_on};
 use url::Url;
 
+use self::connector::Connector;
 use self::profile::{AwsCredentials, AwsProfile};
 use super::{GetResponse, NETWORK_TIMEOUT, Transport, content_type};
-use crate::{install_crypto_provider, root_cause_message};
 
 /// A larger file is uploaded in parts of this size, so that each part can be retried by itself.
 const PART_SIZE: usize = 16 << 20;
 /// S3's limit on the number of parts in one upload.
 const MAX_PARTS: usize = 10_000;
 const MAX_PARALLEL_PARTS: usize = 2;
-/// The time that the upload of one part may take.
-const PART_TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_RETRIES: usize = 3;
-/// A request that first started longer ago than this is not retried.
-const RETRY_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a download may take to start, including the requests for credentials and all retries.
+const DOWNLOAD_START_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often `object_store` recovers from the two failures that only S3's protocol can handle: it resumes a
+/// download that broke off, and repeats a request whose response has the status 200 but holds an error.
+const MAX_RECOVERIES: usize = 3;
+/// `object_store` no longer recovers from a failure once a request is this old.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(600);
 /// URL parameters with which Nix chooses how to write or rank a cache. They are accepted and have no effect.
 const IGNORED_PARAMETERS: [&str; 8] = [
     "compression",
@@ -60,7 +65,6 @@ pub(super) struct S3Transport {
 }
 
 struct S3Client {
-    runtime: Runtime,
     s3: AmazonS3,
     /// Whether requests are sent without a signature.
     is_anonymous: bool,
@@ -103,7 +107,6 @@ impl S3Transport {
     }
 
     fn create_client(&self, profile: AwsProfile) -> Result<S3Client> {
-        install_crypto_provider();
         let mut builder = self.builder_with_credentials(profile.credentials.as_ref());
         if let Some(region) = self.region.as_ref().or(profile.region.as_ref()) {
             builder = builder.with_region(region);
@@ -117,34 +120,34 @@ impl S3Transport {
             })?;
             builder = builder.with_endpoint(url);
         }
-        let mut options = ClientOptions::new()
-            .with_allow_http(true)
-            .with_connect_timeout(NETWORK_TIMEOUT)
-            .with_timeout(PART_TIMEOUT);
+        let mut options = ClientOptions::new().with_allow_http(true);
         for suffix in ["narinfo", "json", "zst"] {
             options =
                 options.with_content_type_for_suffix(suffix, content_type(&format!(".{suffix}")));
         }
-        let s3 = builder
+        let builder = builder
             .with_bucket_name(&self.bucket)
             .with_client_options(options)
             .with_retry(RetryConfig {
-                max_retries: MAX_RETRIES,
-                retry_timeout: RETRY_TIMEOUT,
+                max_retries: MAX_RECOVERIES,
+                retry_timeout: RECOVERY_TIMEOUT,
                 ..RetryConfig::default()
-            })
-            .build()
-            .map_err(|cause| Error::input(&cause).with_source(cause))?;
-        let runtime = runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+            });
+        let build = |builder: AmazonS3Builder| {
+            builder.build().map_err(|cause| Error::input(&cause).with_source(cause))
+        };
+        // A builder takes one connector, but requests for credentials have stricter rules than requests to
+        // the bucket. So a first client is built only for its source of credentials.
+        let first_client = build(builder.clone().with_http_connector(Connector::Credentials))?;
+        let builder = builder.with_credentials(first_client.credentials().clone());
         Ok(S3Client {
-            runtime: runtime.context("start threads")?,
-            s3,
+            s3: build(builder.with_http_connector(Connector::Bucket))?,
             is_anonymous: profile.credentials.is_none() && !self.use_instance_metadata,
         })
     }
 
-    /// Without credentials, `object_store` would query the metadata service of a cloud instance or
-    /// container. It gets credentials in every case except when the user has asked for that.
+    /// A builder without credentials queries the metadata service of a cloud instance or container. Unless
+    /// the user has asked for that, an anonymous builder therefore gets empty credentials.
     fn builder_with_credentials(&self, credentials: Option<&AwsCredentials>) -> AmazonS3Builder {
         match credentials {
             Some(AwsCredentials { access_key_id, secret_access_key, session_token }) => {
@@ -171,15 +174,15 @@ impl S3Transport {
 }
 
 impl Transport for S3Transport {
-    fn get(&self, name: &str) -> Result<GetResponse> {
+    fn get(&self, name: &str, cancellation: &CancellationToken) -> Result<GetResponse> {
         let client = self.client()?;
         let path = self.object_path(name)?;
-        let runtime = client.runtime.handle().clone();
-        let response = block_with_timeout(&runtime, client.s3.get(&path));
+        let response =
+            block_with_timeout(cancellation, DOWNLOAD_START_TIMEOUT, client.s3.get(&path));
         match response.map_err(|cause| Error::host(&cause).with_source(cause))? {
             Ok(object) => {
                 let download = S3Download {
-                    runtime,
+                    cancellation: cancellation.clone(),
                     chunks: object.into_stream(),
                     current_chunk: Bytes::new(),
                 };
@@ -196,7 +199,8 @@ impl Transport for S3Transport {
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let client = self.client()?;
         let path = self.object_path(name)?;
-        client.runtime.block_on(client.upload(&path, bytes)).map_err(|cause| client.describe(cause))
+        block_on(&CancellationToken::new(), client.upload(&path, bytes))?
+            .map_err(|cause| client.describe(cause))
     }
 }
 
@@ -222,6 +226,9 @@ impl S3Client {
 
     /// Shortens an error of `object_store`, whose message has the whole request and the server's XML.
     fn describe(&self, cause: object_store::Error) -> Error {
+        if let Some(http_error) = HttpError::find_in(&cause) {
+            return Error::from(http_error.clone());
+        }
         let message = root_cause_message(&cause);
         let s3_error_code = message.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
         let mut error = Error::host(match s3_error_code {
@@ -241,9 +248,14 @@ impl S3Client {
     }
 }
 
+/// Returns the message of the last error in a chain of sources, which is the one that says what happened.
+fn root_cause_message(error: &(dyn StdError + 'static)) -> String {
+    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}
+
 /// Presents the asynchronous body of a response as a blocking reader.
 struct S3Download {
-    runtime: Handle,
+    cancellation: CancellationToken,
     chunks: BoxStream<'static, object_store::Result<Bytes>>,
     /// The part of the latest chunk that has not been read yet.
     current_chunk: Bytes,
@@ -252,7 +264,8 @@ struct S3Download {
 impl Read for S3Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.current_chunk.is_empty() {
-            let Some(chunk) = block_with_timeout(&self.runtime, self.chunks.next())? else {
+            let next = block_with_timeout(&self.cancellation, NETWORK_TIMEOUT, self.chunks.next())?;
+            let Some(chunk) = next else {
                 return Ok(0);
             };
             self.current_chunk = chunk.map_err(io::Error::other)?;
@@ -261,9 +274,14 @@ impl Read for S3Download {
     }
 }
 
-fn block_with_timeout<T>(runtime: &Handle, future: impl Future<Output = T>) -> io::Result<T> {
-    runtime
-        .block_on(async { tokio::time::timeout(NETWORK_TIMEOUT, future).await })
+fn block_with_timeout<T>(
+    cancellation: &CancellationToken,
+    timeout: Duration,
+    future: impl Future<Output = T>,
+) -> io::Result<T> {
+    // The timer is created inside the block, because creating it needs the runtime.
+    block_on(cancellation, async { tokio::time::timeout(timeout, future).await })
+        .map_err(io::Error::other)?
         .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the server does not answer in time"))
 }
 
@@ -389,7 +407,8 @@ mod tests {
     fn a_download_is_signed_and_arrives_complete() {
         let contents: Vec<_> = (0..=250).cycle().take(1 << 20).collect();
         let (bucket, server) = mock_bucket(true, 200, contents.clone());
-        let Ok(GetResponse::Found(mut body)) = bucket.get("nar/a.nar") else {
+        let Ok(GetResponse::Found(mut body)) = bucket.get("nar/a.nar", &CancellationToken::new())
+        else {
             panic!("the file was not found")
         };
         let mut received = Vec::new();
@@ -402,7 +421,7 @@ mod tests {
     fn without_credentials_a_request_is_unsigned_and_a_refusal_names_the_error_code() {
         let (bucket, server) =
             mock_bucket(false, 403, b"<Error><Code>AccessDenied</Code></Error>".into());
-        let Ok(GetResponse::Forbidden(error)) = bucket.get("a") else {
+        let Ok(GetResponse::Forbidden(error)) = bucket.get("a", &CancellationToken::new()) else {
             panic!("the request was not refused")
         };
         assert_eq!(error.message, "the server answers AccessDenied");
@@ -410,10 +429,17 @@ mod tests {
         assert!(!server.join().unwrap().headers.contains_key("authorization"));
     }
 
+    /// The server answers only once, so a retry would end in another error.
+    #[test]
+    fn a_lasting_server_error_is_not_retried_and_names_the_error_code() {
+        let (bucket, _server) = mock_bucket(true, 507, b"<Error><Code>Full</Code></Error>".into());
+        assert_eq!(bucket.put("a", b"").unwrap_err().message, "the server answers Full");
+    }
+
     #[test]
     fn a_missing_object_is_no_error() {
         let (bucket, _server) = mock_bucket(true, 404, Vec::new());
-        assert!(matches!(bucket.get("a"), Ok(GetResponse::Missing)));
+        assert!(matches!(bucket.get("a", &CancellationToken::new()), Ok(GetResponse::Missing)));
     }
 
     #[test]

@@ -1,54 +1,40 @@
-//! The gRPC connection to a remote execution cluster, with its TLS settings and its request headers.
+//! The gRPC connection to a remote execution cluster: its address, its timeouts and its request headers.
 
 use std::fmt::Display;
-use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bazel_remote_apis::google::bytestream::byte_stream_client::ByteStreamClient;
-use store_core::{CancellationToken, Context, Error, ErrorCategory, ErrorKind, Result};
-use tokio::runtime::{self, Runtime};
-use tokio::sync::oneshot;
+use store_core::{CancellationToken, Error, Result};
+use store_http::{Http2Channel, Http2Response, HttpError, TlsFiles};
+use tonic::codegen::{BoxFuture, Service};
 use tonic::metadata::{AsciiMetadataKey, AsciiMetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Status};
 use url::{Position, Url};
 
 use super::error::AttemptError;
-use super::settings::{ClientIdentity, ClusterSettings};
-use crate::{install_crypto_provider, root_cause_message};
+use super::settings::ClusterSettings;
 
 /// The largest message that is accepted from the cluster. A result may include whole logs.
 pub(super) const MAX_RESPONSE_SIZE: usize = 64 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The timeout for a request that does not wait for any action.
+/// The timeout for a request that does not wait for a build or a test to run.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
-/// By default, a gRPC server closes a connection that sends pings more often than this.
-const PING_INTERVAL: Duration = Duration::from_secs(300);
-const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
-
-/// The runtime for all connections. It is global because the signal handler's thread uses it to cancel
-/// running actions.
-pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .enable_all()
-        .build()
-        .expect("threads can be started")
-});
+/// The same timeout until the cluster has answered once. It is short because the address may be wrong.
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A gRPC channel that adds the user's headers to each request.
-pub(super) type ClusterChannel = InterceptedService<Channel, HeaderInterceptor>;
+pub(super) type ClusterChannel = InterceptedService<GrpcTransport, HeaderInterceptor>;
 
 pub(super) struct Connection {
     /// The cluster's URL, for messages.
     pub name: String,
     pub channel: ClusterChannel,
-    /// The instance name that each request has to give.
+    /// The instance name, by which each request chooses one of the cluster's separate tenants.
     pub instance: String,
     has_answered: AtomicBool,
 }
@@ -66,34 +52,30 @@ impl Connection {
             return Err(invalid(&"credentials go in --remote-header"));
         }
         let host_and_port = &url[Position::BeforeHost..Position::AfterPort];
-        let address = match url.scheme() {
-            "unix" => settings.url.clone(),
-            "grpc" | "http" if url.has_host() => format!("http://{host_and_port}"),
-            "grpcs" | "https" if url.has_host() => format!("https://{host_and_port}"),
+        let origin = |scheme: &str| {
+            Url::parse(&format!("{scheme}://{host_and_port}")).map_err(|cause| invalid(&cause))
+        };
+        let tls_files = TlsFiles {
+            authorities: settings.ca_certificate.as_deref(),
+            identity: settings.identity.as_ref(),
+        };
+        let has_tls_files = tls_files.authorities.is_some() || tls_files.identity.is_some();
+        let channel = match url.scheme() {
+            "unix" | "grpc" | "http" if has_tls_files => {
+                return Err(invalid(&"certificates are given, but the URL does not use TLS"));
+            }
+            "unix" if let Some(path) = settings.url.strip_prefix("unix:") => {
+                Http2Channel::unix(Path::new(path.strip_prefix("//").unwrap_or(path)))
+            }
+            "grpc" | "http" if url.has_host() => Http2Channel::new(origin("http")?, tls_files),
+            "grpcs" | "https" if url.has_host() => Http2Channel::new(origin("https")?, tls_files),
             _ => return Err(invalid(&"its scheme is missing or unknown")),
         };
-        let uses_tls = address.starts_with("https:");
-        let mut endpoint = Endpoint::from_shared(address).map_err(|cause| invalid(&cause))?;
-        if uses_tls {
-            endpoint = endpoint.tls_config(tls_config(settings)?).map_err(|cause| {
-                Error::input(format!(
-                    "cannot set TLS up for {name}: {}",
-                    root_cause_message(&cause)
-                ))
-                .with_source(cause)
-            })?;
-        } else if settings.ca_certificate.is_some() || settings.identity.is_some() {
-            return Err(invalid(&"certificates are given, but the URL does not use TLS"));
-        }
-        let endpoint = endpoint
-            .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .tcp_keepalive(Some(TCP_KEEPALIVE_INTERVAL))
-            .http2_adaptive_window(true);
-        let channel = RUNTIME.block_on(async { endpoint.connect_lazy() });
+        let transport =
+            GrpcTransport(channel.map_err(|error| error.during(format!("the cluster at {name}")))?);
         let instance_in_url = if url.has_host() { url.path().trim_matches('/') } else { "" };
         Ok(Self {
-            channel: InterceptedService::new(channel, HeaderInterceptor::new(&settings.headers)?),
+            channel: InterceptedService::new(transport, HeaderInterceptor::new(&settings.headers)?),
             instance: settings.instance.clone().unwrap_or_else(|| instance_in_url.to_owned()),
             has_answered: AtomicBool::new(false),
             name,
@@ -110,7 +92,7 @@ impl Connection {
         &self,
         request: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {
-        let timeout = if self.has_answered() { REQUEST_TIMEOUT } else { 2 * CONNECT_TIMEOUT };
+        let timeout = if self.has_answered() { REQUEST_TIMEOUT } else { FIRST_REQUEST_TIMEOUT };
         let response = tokio::time::timeout(timeout, request)
             .await
             .map_err(|_| Status::deadline_exceeded("it does not answer"))??;
@@ -133,33 +115,25 @@ pub(super) fn block_until_cancelled<T>(
     cancellation: &CancellationToken,
     future: impl Future<Output = Result<T, AttemptError>>,
 ) -> Result<T, AttemptError> {
-    let (sender, cancelled) = oneshot::channel();
-    let _callback = cancellation.on_cancel(move || {
-        let _ = sender.send(());
-    });
-    RUNTIME.block_on(async {
-        tokio::select! {
-            result = future => result,
-            _ = cancelled => Err(Error::failure("cancelled").with_kind(ErrorKind::Cancelled).into()),
-        }
-    })
+    store_http::block_on(cancellation, future)?
 }
 
-fn tls_config(settings: &ClusterSettings) -> Result<ClientTlsConfig> {
-    install_crypto_provider();
-    let read = |file: &Path| {
-        fs::read(file)
-            .path_context("read", file)
-            .map_err(|error| error.with_category(ErrorCategory::Input))
-    };
-    let mut config = match &settings.ca_certificate {
-        Some(file) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(file)?)),
-        None => ClientTlsConfig::new().with_native_roots(),
-    };
-    if let Some(ClientIdentity { certificate, key }) = &settings.identity {
-        config = config.identity(Identity::from_pem(read(certificate)?, read(key)?));
+/// Lets tonic's generated clients send their requests through the workspace's HTTP client.
+#[derive(Clone)]
+pub(super) struct GrpcTransport(Http2Channel);
+
+impl Service<hyper::Request<tonic::body::Body>> for GrpcTransport {
+    type Response = Http2Response;
+    type Error = HttpError;
+    type Future = BoxFuture<Http2Response, HttpError>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), HttpError>> {
+        Poll::Ready(Ok(()))
     }
-    Ok(config)
+
+    fn call(&mut self, request: hyper::Request<tonic::body::Body>) -> Self::Future {
+        Box::pin(self.0.clone().send(request))
+    }
 }
 
 /// Adds the headers from `--remote-header` to each request.
@@ -191,7 +165,65 @@ impl Interceptor for HeaderInterceptor {
 
 #[cfg(test)]
 mod tests {
+    use std::convert::Infallible;
+
+    use bazel_remote_apis::google::bytestream::QueryWriteStatusRequest;
+    use bytes::Bytes;
+    use http_body_util::{BodyExt, Empty};
+    use hyper::HeaderMap;
+    use hyper::server::conn::http2;
+    use hyper::service::service_fn;
+    use hyper_util::rt::{TokioExecutor, TokioIo};
+    use store_core::ErrorKind;
+    use store_http::RUNTIME;
+    use tokio::net::UnixListener;
+    use tonic::Code;
+
+    use super::super::error::describe_status;
     use super::*;
+
+    fn connect(socket: &Path) -> Connection {
+        let url = format!("unix:{}", socket.display());
+        Connection::new(&ClusterSettings { url, ..ClusterSettings::default() }).unwrap()
+    }
+
+    async fn failing_request(connection: &Connection) -> Status {
+        let mut client = connection.byte_stream_client();
+        client.query_write_status(QueryWriteStatusRequest::default()).await.unwrap_err()
+    }
+
+    #[test]
+    fn a_status_arrives_in_the_trailers_of_a_response() {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("socket");
+        let service = service_fn(|_| async {
+            let mut trailers = HeaderMap::new();
+            Status::data_loss("lost").add_header(&mut trailers).unwrap();
+            let body = Empty::<Bytes>::new().with_trailers(async { Some(Ok(trailers)) });
+            Ok::<_, Infallible>(hyper::Response::new(body))
+        });
+        let status = RUNTIME.block_on(async {
+            let listener = UnixListener::bind(&socket).unwrap();
+            tokio::spawn(async move {
+                let stream = TokioIo::new(listener.accept().await.unwrap().0);
+                http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service).await
+            });
+            failing_request(&connect(&socket)).await
+        });
+        assert_eq!((status.code(), status.message()), (Code::DataLoss, "lost"));
+    }
+
+    #[test]
+    fn each_parallel_request_learns_why_there_is_no_connection() {
+        let directory = tempfile::tempdir().unwrap();
+        let connection = connect(&directory.path().join("absent"));
+        let statuses = RUNTIME.block_on(async {
+            tokio::join!(failing_request(&connection), failing_request(&connection))
+        });
+        for status in [statuses.0, statuses.1] {
+            assert!(describe_status(&status).message.contains("No such file"), "{status}");
+        }
+    }
 
     #[test]
     fn cancelling_ends_a_wait_for_the_cluster() {

@@ -1,9 +1,8 @@
 //! The errors of remote execution, and their messages for the user.
 
 use store_core::{Error, ErrorKind};
+use store_http::{HttpError, HttpErrorKind};
 use tonic::{Code, Status};
-
-use crate::root_cause_message;
 
 /// Why one attempt to run an action has produced no result.
 pub(super) enum AttemptError {
@@ -27,12 +26,13 @@ impl From<Error> for AttemptError {
 
 /// Converts a gRPC status to an error, with a hint where the cause is likely to be a missing flag.
 pub(super) fn describe_status(status: &Status) -> Error {
-    let message = match std::error::Error::source(status) {
-        Some(cause) => root_cause_message(cause),
+    let connection_error = HttpError::find_in(status);
+    let message = match connection_error {
+        Some(cause) => cause.to_string(),
         None => format!("{:?}: {:.500}", status.code(), status.message()),
     };
-    // tonic has no code for a rejected certificate, so only the TLS library's message shows it.
-    let is_about_certificate = message.contains("certificate");
+    let is_about_certificate =
+        connection_error.is_some_and(|cause| cause.kind() == HttpErrorKind::Certificate);
     let error = Error::host(message).with_source(status.clone());
     match status.code() {
         Code::Unauthenticated | Code::PermissionDenied => {

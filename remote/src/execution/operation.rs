@@ -13,14 +13,13 @@ use bazel_remote_apis::google::longrunning::{CancelOperationRequest, Operation, 
 use parking_lot::Mutex;
 use prost::Message;
 use store_core::CancellationToken;
+use store_http::{RUNTIME, block_on};
 use tokio::sync::SetOnce;
 use tonic::{Code, Status, Streaming};
 
 use super::api::execution_client::ExecutionClient;
 use super::api::{ExecuteOperationMetadata, ExecuteRequest, ExecuteResponse, WaitExecutionRequest};
-use super::connection::{
-    ClusterChannel, Connection, MAX_RESPONSE_SIZE, RUNTIME, block_until_cancelled,
-};
+use super::connection::{ClusterChannel, Connection, MAX_RESPONSE_SIZE, block_until_cancelled};
 use super::error::AttemptError;
 use super::logs::{ActionLogs, LogStream};
 
@@ -219,6 +218,6 @@ fn cancel(operations: impl IntoIterator<Item = (ClusterChannel, String)>) {
         }));
     }
     for task in tasks {
-        let _ = RUNTIME.block_on(task);
+        let _ = block_on(&CancellationToken::new(), task);
     }
 }

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use store_http::ClientIdentity;
+
 /// How to reach a cluster, and how it is to run actions.
 #[derive(Clone, Default)]
 pub struct ClusterSettings {
@@ -21,11 +23,4 @@ pub struct ClusterSettings {
     pub worker_store: Option<String>,
     /// How long each action may run. The default is the cluster's own limit.
     pub timeout: Option<Duration>,
-}
-
-/// The PEM files of a TLS client certificate.
-#[derive(Clone)]
-pub struct ClientIdentity {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
 }

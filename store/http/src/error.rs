@@ -1,16 +1,19 @@
 //! The error of a failed HTTP request, classified so that callers need not read its message.
 
-use std::{fmt, io};
+use std::error::Error;
+use std::sync::Arc;
+use std::{fmt, io, iter};
 
 use store_core::ErrorKind;
 
 use crate::{netrc, tls};
 
 /// A failed HTTP request. Its message gives the cause, and leaves it to the caller to name the URL.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct HttpError {
     kind: HttpErrorKind,
-    cause: ureq::Error,
+    message: String,
+    cause: Option<Arc<reqwest::Error>>,
 }
 
 /// Why an HTTP request failed.
@@ -19,88 +22,136 @@ pub enum HttpErrorKind {
     /// The server answered with this status code.
     Status(u16),
     InvalidUrl,
+    /// An environment variable such as `https_proxy` has a value that cannot be used.
+    InvalidProxy,
     /// The server's TLS certificate was not accepted.
     Certificate,
     TimedOut,
     /// The connection was closed or reset in the middle of the request.
     ConnectionLost,
+    Cancelled,
     /// Anything else, such as an unknown host or a refused connection.
     Other,
 }
 
 impl HttpError {
-    pub(crate) fn new(cause: ureq::Error) -> Self {
-        Self { kind: classify(&cause), cause }
+    pub(crate) fn new(kind: HttpErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), cause: None }
+    }
+
+    pub(crate) fn status(status: u16) -> Self {
+        Self::new(HttpErrorKind::Status(status), format!("the server answers {status}"))
+    }
+
+    /// The message does not quote the URL, which may hold a password.
+    pub(crate) fn invalid_url() -> Self {
+        Self::new(HttpErrorKind::InvalidUrl, "it is not a valid URL")
+    }
+
+    /// The message does not quote the variable's value, which may hold a password.
+    pub(crate) fn invalid_proxy(variable: &str) -> Self {
+        let message = format!("{variable} does not hold the URL of a proxy");
+        Self::new(HttpErrorKind::InvalidProxy, message)
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::new(HttpErrorKind::TimedOut, "the server does not answer in time")
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(HttpErrorKind::Cancelled, "cancelled")
+    }
+
+    /// Adds to the message that the request went through `proxy`.
+    pub(crate) fn through(self, proxy: impl fmt::Display) -> Self {
+        Self { message: format!("{} (through {proxy})", self.message), ..self }
+    }
+
+    /// Returns the `HttpError` among the causes of `error`, which a library has wrapped around it.
+    pub fn find_in<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        causes(error).find_map(|cause| cause.downcast_ref())
     }
 
     pub fn kind(&self) -> HttpErrorKind {
         self.kind
     }
 
-    /// Whether the same request may succeed if it is repeated after a short pause.
-    pub fn is_transient(&self) -> bool {
-        matches!(
-            self.kind,
-            HttpErrorKind::Status(408 | 429 | 500 | 502..=504) | HttpErrorKind::ConnectionLost
-        )
-    }
-
     /// Returns what the user can do about the failure.
     pub fn hint(&self) -> Option<String> {
         match self.kind {
             HttpErrorKind::Status(401 | 403) => Some(netrc::hint()),
-            HttpErrorKind::Status(_) => None,
+            HttpErrorKind::Status(407) | HttpErrorKind::InvalidProxy => Some(
+                "a proxy is written http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT".into(),
+            ),
+            HttpErrorKind::Status(_) | HttpErrorKind::Cancelled => None,
             HttpErrorKind::Certificate => Some(tls::hint()),
-            _ => Some("check the URL, the network, and https_proxy if you need a proxy".into()),
+            _ => Some(
+                "check the URL, the network, and http_proxy and https_proxy if you need a proxy"
+                    .into(),
+            ),
         }
     }
 }
 
-fn classify(error: &ureq::Error) -> HttpErrorKind {
-    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
-    match error {
-        ureq::Error::StatusCode(status) => HttpErrorKind::Status(*status),
-        ureq::Error::Http(_) | ureq::Error::BadUri(_) => HttpErrorKind::InvalidUrl,
-        ureq::Error::Timeout(_) => HttpErrorKind::TimedOut,
-        // rustls and the platform's verifier report certificate problems through several error types,
-        // some of which hold only text.
-        _ if error.to_string().contains("certificate") => HttpErrorKind::Certificate,
-        ureq::Error::Io(cause) => match cause.kind() {
-            BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof => {
-                HttpErrorKind::ConnectionLost
-            }
-            _ => HttpErrorKind::Other,
-        },
-        _ => HttpErrorKind::Other,
+impl From<reqwest::Error> for HttpError {
+    fn from(cause: reqwest::Error) -> Self {
+        let cause = cause.without_url();
+        let error = if cause.is_timeout() {
+            Self::timed_out()
+        } else {
+            // The outer errors only say which layer has failed. The innermost one says what happened.
+            let message = causes(&cause).last().map(ToString::to_string).unwrap_or_default();
+            Self::new(causes(&cause).find_map(classify).unwrap_or(HttpErrorKind::Other), message)
+        };
+        Self { cause: Some(Arc::new(cause)), ..error }
     }
+}
+
+/// Returns `error` and the errors that it wraps, from the outermost to the innermost.
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| {
+        // The `source` of an `io::Error` skips the error that it wraps.
+        match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped as &(dyn Error + 'static)),
+            None => error.source(),
+        }
+    })
+}
+
+fn classify(cause: &(dyn Error + 'static)) -> Option<HttpErrorKind> {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    if let Some(rustls::Error::InvalidCertificate(_)) = cause.downcast_ref() {
+        return Some(HttpErrorKind::Certificate);
+    }
+    let is_connection_lost = if let Some(cause) = cause.downcast_ref::<hyper::Error>() {
+        cause.is_incomplete_message() || cause.is_canceled() || cause.is_closed()
+    } else {
+        let kind = cause.downcast_ref::<io::Error>()?.kind();
+        matches!(kind, BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+    };
+    is_connection_lost.then_some(HttpErrorKind::ConnectionLost)
 }
 
 impl fmt::Display for HttpError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.cause {
-            ureq::Error::StatusCode(status) => write!(f, "the server answers {status}"),
-            // The library's message would quote the URL, which may hold a password.
-            ureq::Error::Http(_) | ureq::Error::BadUri(_) => f.write_str("it is not a valid URL"),
-            ureq::Error::Timeout(_) => f.write_str("the server does not answer in time"),
-            ureq::Error::Io(cause) => cause.fmt(f),
-            cause => cause.fmt(f),
-        }
+        f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for HttpError {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.cause)
+impl Error for HttpError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.cause.as_deref()?)
     }
 }
 
-/// Converts to a host error with the same message, the hint, and the matching [`ErrorKind`].
+/// Converts to the workspace's error type, with the same message, the hint, and the matching [`ErrorKind`].
 impl From<HttpError> for store_core::Error {
     fn from(error: HttpError) -> Self {
         let kind = match error.kind {
             HttpErrorKind::Status(404 | 410) => ErrorKind::NotFound,
             HttpErrorKind::Certificate => ErrorKind::Certificate,
             HttpErrorKind::TimedOut => ErrorKind::TimedOut,
+            HttpErrorKind::Cancelled => ErrorKind::Cancelled,
             _ => ErrorKind::Other,
         };
         Self { hint: error.hint(), ..Self::host(&error) }.with_kind(kind).with_source(error)

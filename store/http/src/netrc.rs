@@ -7,23 +7,28 @@ use std::{env, fs};
 use data_encoding::BASE64;
 use netrc::Netrc;
 use percent_encoding::percent_decode_str;
-use ureq::http::Uri;
+use reqwest::header::HeaderValue;
+use url::Url;
 
-/// Returns the `Authorization` header for a request to `url`. Credentials in the URL take precedence.
-pub(crate) fn authorization_header(url: &Uri) -> Option<String> {
-    if let Some((user_info, _)) = url.authority()?.as_str().rsplit_once('@') {
-        let mut credentials: Vec<u8> = percent_decode_str(user_info).collect();
-        if !user_info.contains(':') {
-            credentials.push(b':');
-        }
-        return Some(basic_authorization(&credentials));
+/// Removes the user name and the password from `url`, and returns them as an `Authorization` header.
+pub(crate) fn take_url_credentials(url: &mut Url) -> Option<HeaderValue> {
+    if url.username().is_empty() && url.password().is_none() {
+        return None;
     }
-    let host = url.host()?.trim_matches(['[', ']']);
+    let encoded = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+    url.set_username("").ok()?;
+    url.set_password(None).ok()?;
+    basic_authorization(&percent_decode_str(&encoded).collect::<Vec<u8>>())
+}
+
+/// Returns the `Authorization` header that `.netrc` has for the host of `url`.
+pub(crate) fn find_credentials(url: &Url) -> Option<HeaderValue> {
+    let host = url.host_str()?.trim_matches(['[', ']']);
     // Any Nix expression can name any server, so the catch-all `default` entry is never used.
     let mut entries = read(&netrc_path()).ok()?.hosts.into_iter();
     let (_, entry) =
         entries.find(|(name, _)| name != "default" && name.eq_ignore_ascii_case(host))?;
-    Some(basic_authorization(format!("{}:{}", entry.login, entry.password).as_bytes()))
+    basic_authorization(format!("{}:{}", entry.login, entry.password).as_bytes())
 }
 
 /// Returns what the user can do when a server denies access. A damaged `.netrc` is reported only here,
@@ -39,8 +44,10 @@ pub(crate) fn hint() -> String {
 }
 
 /// `credentials` is "USER:PASSWORD".
-fn basic_authorization(credentials: &[u8]) -> String {
-    format!("Basic {}", BASE64.encode(credentials))
+fn basic_authorization(credentials: &[u8]) -> Option<HeaderValue> {
+    let mut header = HeaderValue::try_from(format!("Basic {}", BASE64.encode(credentials))).ok()?;
+    header.set_sensitive(true);
+    Some(header)
 }
 
 fn netrc_path() -> PathBuf {

@@ -1,23 +1,73 @@
-//! Chooses the certificate authorities that HTTPS requests trust.
+//! Chooses the certificate authorities that TLS connections trust, and loads client certificates.
 //!
-//! As in Nix, the file that `NIX_SSL_CERT_FILE` names takes precedence. Without that variable the
-//! platform's verifier is used, which reads `SSL_CERT_FILE` or else the host's certificates.
+//! As in Nix, the file that `NIX_SSL_CERT_FILE` names takes precedence. Without that variable,
+//! `SSL_CERT_FILE` and `SSL_CERT_DIR` apply, or else the host's own authorities.
 
 use std::ffi::OsString;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
 use std::{env, fs};
 
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+use rustls::client::WantsClientCert;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore};
+use store_core::{Context, Error, ErrorCategory, Result};
 
 const NIX_CERT_VARIABLE: &str = "NIX_SSL_CERT_FILE";
 
-pub(crate) fn config() -> TlsConfig {
-    #[expect(deprecated, reason = "its successor, aws-lc, takes minutes to compile")]
-    let provider = rustls::crypto::ring::default_provider();
-    TlsConfig::builder()
-        .root_certs(root_certificates())
-        .unversioned_rustls_crypto_provider(Arc::new(provider))
-        .build()
+/// The authorities that the environment chooses. An unreadable file counts as an empty one, so that the
+/// problem is reported with [`hint`] when a certificate is rejected.
+static DEFAULT_AUTHORITIES: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
+    root_store(match non_empty_variable(NIX_CERT_VARIABLE) {
+        Some(file) => parse_certificates(&fs::read(file).unwrap_or_default()),
+        None => rustls_native_certs::load_native_certs().certs,
+    })
+});
+
+/// The PEM files of a TLS client certificate.
+#[derive(Clone)]
+pub struct ClientIdentity {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+/// The files that the user has given for the connections to one server.
+#[derive(Clone, Copy, Default)]
+pub struct TlsFiles<'a> {
+    /// A PEM file with the authorities to trust instead of those that the environment chooses.
+    pub authorities: Option<&'a Path>,
+    pub identity: Option<&'a ClientIdentity>,
+}
+
+impl TlsFiles<'_> {
+    pub(crate) fn config(self) -> Result<ClientConfig> {
+        let builder = config_builder(match self.authorities {
+            Some(file) => root_store(read_certificates(file)?),
+            None => DEFAULT_AUTHORITIES.clone(),
+        });
+        let Some(ClientIdentity { certificate, key }) = self.identity else {
+            return Ok(builder.with_no_client_auth());
+        };
+        let chain = read_certificates(certificate)?;
+        // The parser's own message may quote a line of the key.
+        let key = PrivateKeyDer::from_pem_slice(&read(key)?)
+            .map_err(|_| Error::input(format!("{} holds no key in PEM format", key.display())))?;
+        builder
+            .with_client_auth_cert(chain, key)
+            .map_err(|cause| Error::input(&cause).with_source(cause))
+    }
+}
+
+/// Returns the configuration that trusts the authorities which the environment chooses.
+pub(crate) fn default_config() -> ClientConfig {
+    config_builder(DEFAULT_AUTHORITIES.clone()).with_no_client_auth()
+}
+
+/// Returns a configuration that trusts nobody, for connections that do not use TLS. `reqwest` always needs
+/// a configuration, and this one saves reading the host's certificates.
+pub(crate) fn unused_config() -> ClientConfig {
+    config_builder(root_store(Vec::new())).with_no_client_auth()
 }
 
 /// Returns what the user can do when a server's certificate is rejected.
@@ -30,22 +80,40 @@ pub(crate) fn hint() -> String {
             Err(cause) => format!("cannot read {name}, which {variable} names: {cause}"),
         };
     }
-    "to trust an authority of your own, name its file in SSL_CERT_FILE".into()
+    "to trust a certificate authority of your own, name its file in SSL_CERT_FILE".into()
 }
 
-/// An unreadable certificate file counts as an empty one: HTTPS then fails, but plain HTTP works.
-fn root_certificates() -> RootCerts {
-    let Some(file) = non_empty_variable(NIX_CERT_VARIABLE) else {
-        return RootCerts::PlatformVerifier;
-    };
-    let pem = fs::read(file).unwrap_or_default();
-    let mut certificates = Vec::new();
-    for item in parse_pem(&pem).map_while(Result::ok) {
-        if let PemItem::Certificate(certificate) = item {
-            certificates.push(certificate);
-        }
+fn config_builder(authorities: Arc<RootCertStore>) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    #[expect(deprecated, reason = "the successor of ring, aws-lc, takes minutes to compile")]
+    let provider = rustls::crypto::ring::default_provider();
+    ClientConfig::builder_with_provider(Arc::new(provider))
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default versions of TLS")
+        .with_root_certificates(authorities)
+}
+
+fn root_store(certificates: Vec<CertificateDer<'static>>) -> Arc<RootCertStore> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(certificates);
+    Arc::new(store)
+}
+
+fn read_certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates = parse_certificates(&read(file)?);
+    if certificates.is_empty() {
+        return Err(Error::input(format!("{} holds no certificate in PEM format", file.display())));
     }
-    RootCerts::new_with_certs(&certificates)
+    Ok(certificates)
+}
+
+fn parse_certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem).map_while(Result::ok).collect()
+}
+
+fn read(file: &Path) -> Result<Vec<u8>> {
+    fs::read(file)
+        .path_context("read", file)
+        .map_err(|error| error.with_category(ErrorCategory::Input))
 }
 
 fn non_empty_variable(name: &str) -> Option<OsString> {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use store_builder::{Activity, BuildJob, Builtin, ProgressTask, Verdict};
 use store_core::{
-    Context, Derivation, DerivationOutput, Error, ErrorKind, Result, files, hash_file,
+    CancellationToken, Context, Derivation, DerivationOutput, Error, ErrorKind, Result, files,
+    hash_file,
 };
 use store_http::HttpClient;
 
@@ -64,7 +65,8 @@ impl Builtin for DownloadDeb {
         let mut is_missing = false;
         for mirror in mirrors {
             job.check_cancelled()?;
-            if let Err(error) = download(mirror, file, &target, size) {
+            if let Err(error) = download(mirror, file, &target, size, job.cancellation()) {
+                job.check_cancelled()?;
                 is_missing |= error.kind == ErrorKind::NotFound;
                 problems += &format!("\n  {}", error.message);
             } else {
@@ -106,8 +108,9 @@ pub(super) fn find_working_mirror(debian: &DebianSource) -> Result<String> {
     let scratch = debian.context.store.scratch()?;
     let file = format!("dists/{RELEASE}/InRelease");
     let mut problems = Vec::new();
+    let target = scratch.join("InRelease");
     for mirror in debian.mirrors.for_file(&file)? {
-        match download(mirror, &file, &scratch.join("InRelease"), MAX_RELEASE_FILE_SIZE) {
+        match download(mirror, &file, &target, MAX_RELEASE_FILE_SIZE, &CancellationToken::new()) {
             Ok(()) => return Ok(mirror.to_string()),
             Err(error) => problems.push(error.message),
         }
@@ -117,7 +120,13 @@ pub(super) fn find_working_mirror(debian: &DebianSource) -> Result<String> {
 
 /// Copies `file` from `mirror` to `target`. Unless apt does the download, it stops one byte after
 /// `max_size`. If the mirror lacks the file, the error has the kind [`ErrorKind::NotFound`].
-fn download(mirror: &Mirror, file: &str, target: &Path, max_size: u64) -> Result<()> {
+fn download(
+    mirror: &Mirror,
+    file: &str,
+    target: &Path,
+    max_size: u64,
+    cancellation: &CancellationToken,
+) -> Result<()> {
     files::remove(target)?;
     // Some servers take an unescaped plus sign for a space.
     let url = format!("{}/{}", mirror.url, file.replace('%', "%25").replace('+', "%2b"));
@@ -133,7 +142,7 @@ fn download(mirror: &Mirror, file: &str, target: &Path, max_size: u64) -> Result
     } else if let Some(helper) = apt::find_helper() {
         apt::download(&helper, &url, target)
     } else {
-        match HttpClient::default().get(&url) {
+        match HttpClient::default().cancelled_by(cancellation).get(&url) {
             Ok(mut body) => save(&mut body),
             Err(cause) => Err(Error::from(cause).during(format!("cannot get {url}"))),
         }

@@ -1,0 +1,216 @@
+//! Tests the rules that all of `store`'s requests share: proxies, retries and certificate authorities.
+//! Every server and proxy runs on loopback.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use rustix::process::Signal;
+
+use crate::support::{Daemon, Project, Run, Server, free_port, nonce};
+
+/// A store path that no cache has.
+const ABSENT_OBJECT: &str = "/nix/store/00000000000000000000000000000000-absent";
+
+/// Downloads `url` with `builtins.fetchurl` and prints its contents. `variables` are added to the
+/// environment.
+fn fetch(project: &Project, url: &str, variables: &[(&str, &str)]) -> Run {
+    // The name is new each time, so that no earlier download is reused.
+    let name = nonce();
+    let text =
+        format!(r#"with builtins; readFile (fetchurl {{ url = "{url}"; name = "{name}"; }})"#);
+    Run::of(project.command(&["eval", "--raw", "-E", &text]).envs(variables.iter().copied()))
+}
+
+/// Asks the cache `url` for an object that it does not have.
+fn query_cache(project: &Project, url: &str, variables: &[(&str, &str)]) -> Run {
+    let mut command = project.command(&["fetch", ABSENT_OBJECT, "--substituter", url]);
+    Run::of(command.envs(variables.iter().copied()))
+}
+
+/// A Squid proxy of the test's own, which needs no system service.
+struct Squid {
+    daemon: Daemon,
+    url: String,
+}
+
+impl Squid {
+    /// Like a default installation, the proxy allows CONNECT to only one port, that of `https_server`.
+    fn start(project: &Project, https_server: &Server) -> Self {
+        let port = free_port();
+        let https_port = https_server.url.rsplit(':').next().unwrap();
+        let config: [&str; _] = [
+            &format!("http_port 127.0.0.1:{port}"),
+            "acl loopback dst 127.0.0.1",
+            "acl tunnel method CONNECT",
+            &format!("acl https_port port {https_port}"),
+            "http_access deny tunnel !https_port",
+            "http_access allow loopback",
+            "http_access deny all",
+            "visible_hostname squid.test",
+            "cache deny all",
+            "access_log none",
+            "cache_log /dev/null",
+            "pid_filename none",
+            "pinger_enable off",
+            "shutdown_lifetime 0 seconds",
+        ];
+        project.write("squid.conf", config.join("\n") + "\n");
+        let mut command = project.program("/usr/sbin/squid");
+        // The service name keeps this Squid's shared memory apart from that of any other.
+        command.args(["-N", "-d", "1", "-n", &format!("test{port}"), "-f", "squid.conf"]);
+        let daemon = Daemon::start(&mut command, project.path("squid.log")).listening(port);
+        Self { daemon, url: format!("http://127.0.0.1:{port}") }
+    }
+}
+
+impl Drop for Squid {
+    /// A Squid that is killed would leave its shared memory behind.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.daemon.signal(Signal::TERM);
+            self.daemon.status();
+        }
+    }
+}
+
+/// A server that answers every request, and records how each one has arrived.
+struct RecordingServer {
+    url: String,
+    /// For each request, "proxied" or "direct".
+    routes: Arc<Mutex<Vec<&'static str>>>,
+}
+
+impl RecordingServer {
+    fn start(status: &'static str, body: &'static str) -> Self {
+        let routes = Arc::new(Mutex::new(Vec::new()));
+        let shared = routes.clone();
+        let server = Server::custom(None, move |request| {
+            // Squid adds this header to the requests that it forwards, but cannot add it inside a tunnel.
+            let is_proxied = request.headers.contains_key("via");
+            shared.lock().unwrap().push(if is_proxied { "proxied" } else { "direct" });
+            (status.into(), body.into())
+        });
+        Self { url: server.url, routes }
+    }
+
+    /// Returns the routes of the requests since the last call, without repetitions.
+    fn take_routes(&self) -> Vec<&'static str> {
+        let mut routes = std::mem::take(&mut *self.routes.lock().unwrap());
+        routes.dedup();
+        routes
+    }
+}
+
+fn https_server(project: &Project, status: &'static str) -> Server {
+    Server::custom(Some(&project.path("server.pem")), move |_| (status.into(), b"secure".into()))
+}
+
+#[test]
+fn downloads_go_through_squid_as_the_proxy_variables_say() {
+    let project = Project::empty();
+    project.make_certificates();
+    let allowed = https_server(&project, "200 OK");
+    let squid = Squid::start(&project, &allowed);
+    let proxy = squid.url.as_str();
+
+    let plain = RecordingServer::start("200 OK", "plain");
+    let socks_proxy = proxy.replace("http", "socks5");
+    for (variables, expected) in [
+        (&[("http_proxy", proxy)][..], "proxied"),
+        (&[("ALL_PROXY", proxy)], "proxied"),
+        (&[("http_proxy", proxy), ("ALL_PROXY", socks_proxy.as_str())], "proxied"),
+        (&[("HTTP_PROXY", proxy), ("https_proxy", proxy)], "direct"),
+        (&[("http_proxy", proxy), ("no_proxy", "example.test, 127.0.0.0/8")], "direct"),
+    ] {
+        assert_eq!(fetch(&project, &plain.url, variables).succeeds().stdout, "plain");
+        assert_eq!(plain.take_routes(), [expected], "{variables:?}");
+    }
+    let run = fetch(
+        &project,
+        &plain.url,
+        &[("http_proxy", &proxy.replace("http://", "ftp://a:hidden@"))],
+    );
+    assert!(!run.fails(3, &["http_proxy does not hold"]).stderr.contains("hidden"));
+
+    // Squid refuses a tunnel to the second server, which shows that HTTPS does go through Squid.
+    let trusted = ("SSL_CERT_FILE", "authority.pem");
+    let tunnelled = [trusted, ("https_proxy", proxy)];
+    assert_eq!(fetch(&project, &allowed.url, &tunnelled).succeeds().stdout, "secure");
+    let denied = https_server(&project, "200 OK");
+    fetch(&project, &denied.url, &tunnelled)
+        .fails(3, &["the proxy 127.0.0.1", "https_proxy names"]);
+    fetch(&project, &denied.url, &[trusted, ("http_proxy", proxy)]).succeeds();
+}
+
+#[test]
+fn caches_and_buckets_use_the_proxy_but_a_metadata_service_does_not() {
+    let project = Project::empty();
+    project.make_certificates();
+    let squid = Squid::start(&project, &https_server(&project, "200 OK"));
+    let proxy = ("http_proxy", squid.url.as_str());
+    let cache = RecordingServer::start("404 Not Found", "");
+    let bucket = format!("s3://bucket?endpoint={}", cache.url);
+    for url in [&cache.url, &bucket] {
+        query_cache(&project, url, &[proxy]).fails(1, &["nothing has been pushed"]);
+        assert_eq!(cache.take_routes(), ["proxied"], "{url}");
+    }
+
+    // The client asks the metadata service for a session token, for the name of a role, and for its keys.
+    let were_proxied = Arc::new(Mutex::new(Vec::new()));
+    let shared = were_proxied.clone();
+    let metadata = Server::custom(None, move |request| {
+        shared.lock().unwrap().push(request.headers.contains_key("via"));
+        let credentials = r#"{"AccessKeyId": "id", "SecretAccessKey": "secret", "Token": "token",
+            "Expiration": "2999-01-01T00:00:00Z"}"#;
+        let body = if request.path.ends_with("/role") { credentials } else { "role" };
+        ("200 OK".into(), body.into())
+    });
+    let variables = [proxy, ("AWS_METADATA_ENDPOINT", metadata.url.as_str())];
+    query_cache(&project, &format!("{bucket}&instance-metadata=true"), &variables)
+        .fails(1, &["nothing has been pushed"]);
+    assert_eq!(*were_proxied.lock().unwrap(), [false; 3]);
+    assert_eq!(cache.take_routes(), ["proxied"]);
+}
+
+#[test]
+fn a_web_identity_is_not_sent_over_plain_http() {
+    let project = Project::empty();
+    let server = RecordingServer::start("404 Not Found", "");
+    project.write("token", "secret");
+    let variables = [
+        ("AWS_WEB_IDENTITY_TOKEN_FILE", "token"),
+        ("AWS_ROLE_ARN", "role"),
+        ("AWS_ENDPOINT_URL_STS", server.url.as_str()),
+        ("AWS_METADATA_ENDPOINT", server.url.as_str()),
+    ];
+    let bucket = format!("s3://bucket?endpoint={}&instance-metadata=true", server.url);
+    query_cache(&project, &bucket, &variables).fails(1, &["without HTTPS"]);
+    assert!(server.take_routes().is_empty());
+}
+
+#[test]
+fn a_bucket_trusts_the_same_certificate_authorities_as_a_download() {
+    let project = Project::empty();
+    project.make_certificates();
+    let bucket = format!("s3://bucket?endpoint={}", https_server(&project, "404 Not Found").url);
+    query_cache(&project, &bucket, &[]).fails(1, &["certificate", "SSL_CERT_FILE"]);
+    query_cache(&project, &bucket, &[("NIX_SSL_CERT_FILE", "authority.pem")])
+        .fails(1, &["nothing has been pushed"]);
+}
+
+#[test]
+fn downloads_caches_and_buckets_make_the_same_four_attempts() {
+    let project = Project::empty();
+    let attempts = Arc::new(AtomicUsize::new(0));
+    let shared = attempts.clone();
+    let server = Server::custom(None, move |_| {
+        shared.fetch_add(1, Ordering::SeqCst);
+        ("503 Busy".into(), Vec::new())
+    });
+    fetch(&project, &server.url, &[]).fails(3, &["answers 503"]);
+    assert_eq!(attempts.swap(0, Ordering::SeqCst), 4);
+    for url in [&server.url, &format!("s3://bucket?endpoint={}", server.url)] {
+        query_cache(&project, url, &[]).fails(1, &["answers 503"]);
+        assert_eq!(attempts.swap(0, Ordering::SeqCst), 4, "{url}");
+    }
+}
