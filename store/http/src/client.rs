@@ -239,7 +239,7 @@ impl<'a> RepeatableRequest<'a> {
     /// Creates a request with the password from `url`, or else from `.netrc`.
     fn with_password(method: Method, url: &str, body: &'a [u8]) -> Result<Self, HttpError> {
         // `Url` alone would guess at mistakes as a browser does, and read `http:///a` as the host `a`.
-        let uri = url.parse().map_err(|_| HttpError::invalid_url())?;
+        let uri: Uri = url.parse().map_err(|_| HttpError::invalid_url())?;
         let mut request = Self::new(method, &uri, body)?;
         if !request.headers.contains_key(AUTHORIZATION)
             && let Some(credentials) = netrc::find_credentials(&request.url)
