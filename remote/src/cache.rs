@@ -1,5 +1,8 @@
-//! The client for a binary cache. A binary cache is a set of named files in Nix's layout, which may be in
-//! a local directory, on an HTTP server or in an S3 bucket.
+//! The client for a binary cache. A binary cache is a set of named files in Nix's layout, which may be in a
+//! local directory, on an HTTP server or in an S3 bucket.
+//!
+//! Besides Nix's narinfos and NARs, a cache holds two kinds of signed JSON file. A *result* names the
+//! outputs that belong to a cache key. A *failure history* lists the failures of one test or command.
 
 mod directory;
 mod http;
@@ -43,7 +46,7 @@ trait Transport: Send + Sync {
 enum GetResponse {
     Found(Box<dyn Read>),
     Missing,
-    /// Access is denied. A bucket that the user may not list also answers this for a missing file.
+    /// Access is denied. S3 also denies access to a missing file, if the user may not list the bucket.
     Forbidden(Error),
 }
 
@@ -63,7 +66,7 @@ impl BinaryCache {
             }
             // A slash in the credentials ends the authority, which leaves the `@` in the path.
             "http" | "https" if url[Position::BeforePath..].contains('@') => {
-                return Err(invalid(&"a slash in a token is written %2F"));
+                return Err(invalid(&"write a slash in the token or password as %2F"));
             }
             "http" | "https" => Box::new(http::HttpTransport::new(&url)),
             "s3" => Box::new(s3::S3Transport::new(&url)?),
@@ -96,7 +99,9 @@ impl BinaryCache {
         let text = String::from_utf8_lossy(&bytes);
         match text.lines().find_map(|line| line.strip_prefix("StoreDir:")).map(str::trim) {
             None | Some(STORE_DIR) => Ok(true),
-            Some(other) => Err(Error::input(format!("it is for {other:.100}, not {STORE_DIR}"))),
+            Some(other) => Err(Error::input(format!(
+                "it is for {other:.100}, not for the store directory {STORE_DIR}"
+            ))),
         }
     }
 
@@ -146,7 +151,7 @@ impl BinaryCache {
         let Some(body) = self.get(name, &CancellationToken::new())? else { return Ok(None) };
         match parse(&read_document(name, body)?) {
             Ok(document) if matches_name(&document) => Ok(Some(document)),
-            Ok(_) => Err(Error::failure(format!("{name} describes something else"))),
+            Ok(_) => Err(Error::failure(format!("the contents of {name} do not match its name"))),
             Err(problem) => Err(Error::failure(format!("{name} is damaged: {problem}"))),
         }
     }

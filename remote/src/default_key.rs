@@ -27,7 +27,7 @@ pub struct DefaultKey<'a> {
 }
 
 impl<'a> DefaultKey<'a> {
-    /// `state_directory` is the user's directory for generated secrets. If it is an error, that error is
+    /// `state_directory` is the user's directory for generated secrets. If it holds an error, that error is
     /// reported only when a key has to be written. `print_message` shows a notice to the user.
     pub fn new(
         store_directory: &'a Path,
@@ -63,7 +63,7 @@ impl<'a> DefaultKey<'a> {
                 if !keys_directory.join(&id).exists() {
                     (self.print_message)(&format!(
                         "warning: this store's signing key is not in {}, so a new key is made\n\
-                         hint: to keep one key on hosts that come and go, use --secret-key",
+                         hint: to keep one key across short-lived hosts such as CI runners, use --secret-key",
                         keys_directory.display()
                     ));
                 }
@@ -76,7 +76,8 @@ impl<'a> DefaultKey<'a> {
 
     /// Moves a key that release 0.1.0 has left in the store directory to the state directory.
     ///
-    /// `configured_key` is the setting `secret-key`. If it names that very file, the file stays where it is.
+    /// `configured_key` is the setting `secret-key`. If the setting names the old key file, that file stays
+    /// where it is.
     pub fn move_out_of_store(&self, configured_key: Option<&Path>) {
         let old_file = self.old_file();
         // Another user's key would end up in the wrong home directory, for example under `sudo store gc`.
@@ -91,7 +92,7 @@ impl<'a> DefaultKey<'a> {
         {
             return;
         }
-        // A directory that is not a store of this format must stay untouched.
+        // If the directory cannot be opened as a store, the file may not be ours, and must stay untouched.
         if Store::open_unpinned(self.store_directory).is_err() {
             return;
         }
@@ -103,7 +104,7 @@ impl<'a> DefaultKey<'a> {
         }
     }
 
-    /// The old file is removed last, so a crash at any point loses no key.
+    /// Removes the old file last, so that a crash at any point loses no key.
     fn move_old_file(&self, old_file: &Path) -> Result<()> {
         let (keys_directory, _lock) = self.lock_keys()?;
         // Another process may have moved the file while this one waited for the lock.
@@ -153,7 +154,8 @@ impl<'a> DefaultKey<'a> {
         file.exists().then_some(file)
     }
 
-    /// Anything but hexadecimal digits counts as no ID, so a store directory cannot name a file elsewhere.
+    /// Reads the name of the key's file. Anything but hexadecimal digits counts as no ID, so that a copied
+    /// store cannot point to a file outside the directory of keys.
     fn read_id(&self) -> Option<String> {
         let id = fs::read_to_string(self.id_file()).ok()?.trim().to_owned();
         let is_valid = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());

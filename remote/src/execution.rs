@@ -1,8 +1,11 @@
 //! Runs builds and tests on a cluster, through version 2 of Bazel's Remote Execution API.
 //!
+//! A *job* is one build or one test. It runs as an *action*, the API's term for a command with its input
+//! files.
+//!
 //! Store paths are absolute, but an action can only have inputs at relative paths. So the action's command
-//! is this very program, run as `store worker`. It unpacks the inputs into a store on the worker, and runs
-//! the job in its own sandboxes.
+//! is this very program, run as `store worker`. That command unpacks the inputs into a store on the worker,
+//! and runs the job in its own sandboxes.
 //!
 //! This file has the client's main loop, which submits an action and retries it when the cluster fails.
 
@@ -39,19 +42,22 @@ pub use self::worker::run_worker;
 
 /// How long an unreachable cluster is retried, once it has answered some request.
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long a cluster that has never answered is retried. Most likely its address is wrong.
+/// How long a cluster that has never answered is retried. This time is short, because most likely the
+/// address is wrong.
 const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The delay between attempts doubles from the first of these to the second.
+/// The delay between attempts starts at this value, and doubles up to [`MAX_RETRY_DELAY`].
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 /// An action is given up after this many internal errors of the cluster.
 const MAX_INTERNAL_ERRORS: u32 = 4;
 /// An action is given up after the cluster has accepted it and then lost or aborted it this many times.
 const MAX_RUNS: u32 = 10;
-/// The platform properties that tell BuildBox which user and group to run an action as.
+/// The platform properties that tell BuildBox, a worker implementation, which user and group to run an
+/// action as.
 const USER_PROPERTIES: [&str; 2] = ["unixUID", "unixGID"];
 
-/// Records, by its URL, that a cluster has worked only once its actions asked not to run as the root user.
+/// Remembers across commands that a cluster's actions succeed only if they ask not to run as the root user.
+/// The key is the cluster's URL.
 struct NeedsNonRootUser;
 
 impl CacheEntry for NeedsNonRootUser {
@@ -207,7 +213,8 @@ impl Cluster {
         // The files of a cached result may have been evicted from the cluster's storage. So if anything
         // fails from here on, the next attempt bypasses the action cache.
         let may_use_action_cache = mem::take(&mut attempts.may_use_action_cache);
-        // Some clusters cache failed actions too.
+        // Some clusters cache failed actions too. A failure may have been transient, so the action is run
+        // again.
         if may_use_action_cache && response.cached_result && action_result.exit_code != 0 {
             return self.attempt(attempts);
         }
@@ -275,7 +282,7 @@ impl Cluster {
             logs.stdout.finish(&stdout)?;
             logs.stderr.set_last_lines(&fs::read(&stderr).path_context("read", &stderr)?);
             let message = format!(
-                "the worker has ended with status {}, and without a result{}",
+                "the worker has ended with status {}, and has left no result{}",
                 action_result.exit_code,
                 logs.stderr.last_lines()
             );

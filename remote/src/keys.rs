@@ -71,11 +71,11 @@ impl SecretKey {
         let bytes = fs::read(file).path_context("read the secret key", file).map_err(|error| {
             error
                 .with_category(ErrorCategory::Input)
-                .hint("`store key --secret-key FILE` makes one")
+                .hint("`store key --secret-key FILE` creates a key")
         })?;
         Self::parse(&String::from_utf8_lossy(&bytes)).ok_or_else(|| {
             Error::input(format!("{} does not hold a secret key", file.display()))
-                .hint("it takes one line: a name, a colon and 88 characters of base 64")
+                .hint("a key file has one line: a name, a colon and 88 characters of base 64")
         })
     }
 

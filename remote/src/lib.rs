@@ -6,6 +6,7 @@
 //! - [`Cluster`] runs builds and tests through Bazel's Remote Execution API, and [`run_worker`] is the part
 //!   that runs on the cluster's workers.
 //!
+//! A *cached result* says which store objects a build, a test or a command has produced from given inputs.
 //! This crate knows nothing about the Nix language.
 
 mod cache;
@@ -36,7 +37,7 @@ pub use serve::{AccessTokens, CacheServer, ServerSettings, default_token_file};
 pub use store_http::ClientIdentity;
 pub use substitute::Substituters;
 
-/// A request mostly waits for the network, so more requests run at once than there are cores.
+/// A request mostly waits for the network, so this limit does not depend on the number of cores.
 const MAX_PARALLEL_REQUESTS: usize = 16;
 
 /// Calls `work` on several items at a time, and returns the results in order. Once a call has failed, no

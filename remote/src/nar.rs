@@ -11,8 +11,8 @@ const ZSTD_LEVEL: i32 = 3;
 const MULTITHREADING_THRESHOLD: u64 = 64 << 20;
 const MAX_THREADS: usize = 8;
 
-/// Returns the object's NAR compressed with zstd. The bytes are the same on every host. They are mapped
-/// from a temporary file, because they may not fit in memory.
+/// Returns the object's NAR compressed with zstd. The bytes are the same on every host. The result is
+/// mapped from a temporary file, because it may not fit in memory.
 pub(crate) fn compressed_nar(store: &Store, object: &StorePath, nar_size: u64) -> Result<Mmap> {
     let scratch = store.scratch()?;
     let path = scratch.join("archive");

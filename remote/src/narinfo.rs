@@ -1,5 +1,5 @@
-//! Reads and writes Nix's `.narinfo` files. A binary cache has one for each store object. It gives the
-//! object's hash and references, the location of its NAR, and signatures.
+//! Reads and writes Nix's `.narinfo` files. A binary cache has one for each store object. The file gives
+//! the object's hash and references, the location of its NAR, and signatures.
 
 use std::collections::BTreeSet;
 
@@ -130,8 +130,8 @@ impl NarInfo {
         self.signatures.insert(key.sign(&self.fingerprint()))
     }
 
-    /// Returns whether a NAR that matches this narinfo may be accepted as the object. That is so if the
-    /// object is content-addressed, or if one of `trusted_keys` has signed the narinfo.
+    /// Returns whether a NAR that matches this narinfo may be accepted as the object. A NAR is accepted if
+    /// the object is content-addressed, or if one of `trusted_keys` has signed the narinfo.
     pub(crate) fn is_trusted(&self, trusted_keys: &[PublicKey]) -> bool {
         let fingerprint = self.fingerprint();
         self.claim.is_self_verifying()

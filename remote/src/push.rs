@@ -1,6 +1,11 @@
 //! Uploads store objects, cached results and failure histories to a binary cache.
 //!
-//! Each file is written after everything that it refers to, so an interrupted push leaves a consistent cache.
+//! A *cached result* names the outputs that belong to the cache key of a build, a test or a command. A
+//! *failure history* lists the failures of one test or command, and keeps other hosts from using a cached
+//! pass that a failure has contradicted.
+//!
+//! Each file is written after everything that it refers to, so an interrupted push leaves a consistent
+//! cache.
 
 mod failures;
 mod selection;
@@ -35,7 +40,7 @@ pub struct PushSummary {
     pub new_results: usize,
     /// The objects that stay local because of files that Git ignores, each with the reason.
     pub left_out: BTreeMap<StorePath, String>,
-    /// How many failure histories had something that the cache lacked.
+    /// How many failure histories had entries that the cache lacked.
     pub new_failures: usize,
 }
 

@@ -42,13 +42,13 @@ pub use self::tokens::{AccessTokens, default_token_file};
 use crate::keys::{PublicKey, SecretKey};
 
 const MAX_CONNECTIONS: u64 = 4096;
-/// The number of file descriptors that connections must leave for the store.
+/// The number of file descriptors that are kept free of connections, for the store's own files.
 const RESERVED_DESCRIPTORS: u64 = 768;
 /// The limit on the size of a request's head, and of each chunk of its body.
 const CONNECTION_BUFFER_SIZE: usize = 128 << 10;
 /// The limit on the threads that do blocking work, such as writing to the store.
 const MAX_BLOCKING_THREADS: usize = 96;
-/// How often the response cache is cleared and the objects that were just written are unpinned.
+/// How often the response cache is cleared and the objects that were just written become evictable.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 /// The delay after `accept` has failed, usually because the process has run out of descriptors.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);

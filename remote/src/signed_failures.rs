@@ -2,8 +2,8 @@
 //! test or command, so that a host does not use a cached pass which another host has contradicted.
 //!
 //! The file has one signed copy of the history for each signer. A reader merges the copies that a trusted
-//! key has signed. A writer replaces only its own copy, so it neither erases nor endorses what a key that
-//! it does not trust has said.
+//! key has signed. A writer replaces only its own copy, so it neither erases nor signs the copies of
+//! signers that it does not trust.
 
 use serde::{Deserialize, Serialize};
 use store_core::{FailureHistory, HistoryKey};

@@ -1,5 +1,6 @@
 //! The file in which a binary cache records a cached result: the outputs that belong to the cache key of a
-//! build, a test, a case, a snapshot or a command.
+//! build, a test, one case of a test, a VM snapshot or a command. A cache key is a hash of all the inputs,
+//! in the form of a store path.
 //!
 //! Unlike a content-addressed object, a result cannot be checked by hashing, so it always needs a signature.
 
@@ -27,6 +28,7 @@ pub(crate) struct SignedResult {
 struct ResultJson {
     key: String,
     outputs: BTreeMap<String, String>,
+    /// If `key` is only an alias, the cache key under which the outputs were first recorded.
     via: Option<String>,
     signatures: BTreeSet<String>,
 }

@@ -1,6 +1,8 @@
-//! Downloads objects and cached results from binary caches, so that they need not be built.
+//! Downloads objects and cached results from binary caches, so that they need not be built. A *cached
+//! result* names the outputs that belong to the cache key of a build, a test or a command.
 //!
-//! A cache that misbehaves never fails a build. It causes one warning, and the caller then does the work itself.
+//! A cache that misbehaves never fails a build. The cache causes one warning, and the caller then does the
+//! work itself.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -129,7 +131,7 @@ impl Substituters {
         for object in objects {
             if !self.store.contains(object)? && !fetch(std::slice::from_ref(object)) {
                 return Err(Error::failure(format!(
-                    "no cache has given {object}, with all that it refers to"
+                    "no cache has a usable copy of {object} and of everything that it refers to"
                 )));
             }
         }
@@ -201,7 +203,8 @@ impl Substituters {
     }
 
     /// Looks up the objects in the closure of `outputs` that the store lacks. Returns `None` if any of them
-    /// is unavailable, or if `deriver` is given and another derivation has built one of the outputs.
+    /// is unavailable. Also returns `None` if `deriver` is given and another derivation has built one of
+    /// the outputs.
     fn find_closure<'a>(
         &self,
         caches: &[&'a CacheState],
@@ -286,10 +289,7 @@ impl Substituters {
             }
             let Some(body) = body? else {
                 // The NAR may just have been evicted, which is no reason to disable the whole cache.
-                self.warn(
-                    object.cache,
-                    &Error::failure(format!("the archive of {name} is missing")),
-                );
+                self.warn(object.cache, &Error::failure(format!("the NAR of {name} is missing")));
                 return Ok(None);
             };
             let mut body = BufReader::with_capacity(
@@ -340,7 +340,8 @@ impl Substituters {
         self.warn(cache, &error);
     }
 
-    /// Warns that `subject` has no trusted signature. `signature` is one of the signatures that it does have.
+    /// Warns that `subject` has no trusted signature. `signature` is one of the subject's untrusted
+    /// signatures.
     fn warn_untrusted(&self, cache: &CacheState, subject: &str, signature: Option<&String>) {
         let hint = match signature {
             Some(signature) => format!(

@@ -25,8 +25,8 @@ impl Transport for DirectoryTransport {
 
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.0.join(name);
-        // A new cache is as private as the store. Its files follow the umask, so the mode of the top
-        // directory alone decides who can use the cache.
+        // Like the store directory, a new cache is accessible only to its owner. Its files follow the
+        // umask, so the mode of the top directory alone decides who can use the cache.
         files::create_private_directory(&self.0)?;
         if let Some(parent) = path.parent() {
             files::create_directory(parent)?;

@@ -18,7 +18,8 @@ impl HttpTransport {
     }
 
     fn url(&self, name: &str) -> String {
-        // In the name of a result file, a `?` is part of a store path. In the URL of a NAR, it starts a query.
+        // A JSON file is named after a store path, in which `?` is an ordinary character. The name of a NAR
+        // comes from a narinfo's `URL` field, in which `?` starts a query.
         let name = if name.ends_with(".json") { &name.replace('?', "%3F") } else { name };
         format!("{}/{name}", self.base_url)
     }
@@ -29,7 +30,7 @@ impl HttpTransport {
         let mut error = Error::from(cause);
         match kind {
             HttpErrorKind::Status(413) => {
-                error.message = "it is over the server's limit on sizes (413)".into();
+                error.message = "it is larger than the server's size limit (413)".into();
             }
             HttpErrorKind::Status(507) => error.message = "the server has no room (507)".into(),
             _ => {}
@@ -37,7 +38,7 @@ impl HttpTransport {
         match kind {
             HttpErrorKind::Status(401) if self.base_url.contains('@') => error.hint("check the token in its URL"),
             HttpErrorKind::Status(403) => error.hint(
-                "a push needs a token that may write and, where the server requires one, a key that it trusts",
+                "a push needs a token that may write; some servers also need a signature by a key that they trust",
             ),
             HttpErrorKind::Status(405) => error.hint("check the URL's path, and that the server takes PUT"),
             _ => error,

@@ -1,5 +1,5 @@
 //! Fails a download from a binary cache that is too slow. A timeout on each read is not enough, because a
-//! server that sends one byte at a time would never trigger it.
+//! server that sends one byte at a time would never trigger that timeout.
 
 use std::io::{self, ErrorKind, Read};
 use std::time::{Duration, Instant};

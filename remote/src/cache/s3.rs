@@ -91,7 +91,7 @@ impl S3Transport {
                 name if IGNORED_PARAMETERS.contains(&name) => {}
                 name => {
                     return Err(Error::input(format!("s3://{bucket} cannot take the parameter '{name}'")).hint(
-                        "there are endpoint=URL, scheme=http, region=NAME, profile=NAME and instance-metadata=true",
+                        "the parameters are endpoint=URL, scheme=http, region=NAME, profile=NAME and instance-metadata=true",
                     ));
                 }
             }
@@ -116,7 +116,7 @@ impl S3Transport {
             let url =
                 if endpoint.contains("://") { endpoint } else { &format!("{scheme}://{endpoint}") };
             let url = Url::parse(url).map_err(|cause| {
-                Error::input(format!("its endpoint is wrong: {cause}")).with_source(cause)
+                Error::input(format!("its endpoint is not a valid URL: {cause}")).with_source(cause)
             })?;
             builder = builder.with_endpoint(url);
         }
@@ -241,7 +241,7 @@ impl S3Client {
             error = error.hint(if self.is_anonymous {
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             } else {
-                "check the credentials, and that they may list the bucket"
+                "check the credentials, and that they have permission to list the bucket"
             });
         }
         error.with_source(cause)

@@ -1,4 +1,5 @@
-//! The files that go to a remote worker with an action, and the files that come back.
+//! The files that go to a remote worker with an action, and the files that come back. An *action* is a
+//! command that the cluster runs, and the *job* is the build or test that this command performs.
 //!
 //! The client sends its own executable to the worker, so both ends always agree on these formats.
 
@@ -50,10 +51,14 @@ pub(super) struct WorkerResult {
     /// The name and the narinfo text of each output, in the order of their NARs in [`OBJECTS_FILE`].
     outputs: Vec<(String, String)>,
     failure: Option<WorkerError>,
+    /// Whether the outputs were already in the worker's store, so that the job did not have to run.
     is_cached: bool,
+    /// For a test, the records of its earlier failures, updated with this run.
     histories: Vec<FailureHistory>,
+    /// Whether the test has passed although the same inputs have failed before.
     is_flaky: bool,
-    /// Whether the worker could not create a sandbox as the root user. It might succeed as another user.
+    /// Whether the worker could not create a sandbox as the root user. The job might succeed as another
+    /// user.
     pub failed_as_root: bool,
 }
 
@@ -123,7 +128,7 @@ impl WorkerResult {
         transfer::register_unpacked(store, unpacked)?;
         let failure = self.failure.map(|WorkerError { category, message, hint }| {
             let error = Error { hint, ..Error::new(category, message) };
-            // Say which host it is that lacks something.
+            // Without this, the user would look for the problem on the client's host.
             if category == ErrorCategory::Host { error.during("on the worker") } else { error }
         });
         Ok(RemoteResult {

@@ -1,6 +1,7 @@
 //! Uploads blobs to a cluster's content-addressable storage, and downloads them from it.
 //!
-//! Small blobs are uploaded in batches. Large blobs are streamed through the ByteStream API.
+//! A *blob* is a file or a message, named by its SHA-256 and its size. Small blobs are uploaded in batches.
+//! Large blobs are streamed through the ByteStream API.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -35,7 +36,7 @@ const MESSAGE_SIZE: usize = 1 << 20;
 const BLOB_OVERHEAD: usize = 128;
 /// A streamed upload may take this long, plus the time that it needs at [`MIN_UPLOAD_RATE`].
 const BASE_UPLOAD_TIMEOUT: Duration = Duration::from_secs(120);
-/// In bytes per second.
+/// The slowest rate, in bytes per second, at which a streamed upload still ends within its timeout.
 const MIN_UPLOAD_RATE: u64 = 16 << 10;
 
 /// A file or a message of an action.
@@ -52,8 +53,8 @@ enum BlobSource {
     Object(StorePath),
 }
 
-/// Maps the hash of a NAR to the SHA-256 and the size of that NAR after compression. With it, an action can
-/// name an object without compressing the object again.
+/// Maps the hash of a NAR to the SHA-256 and the size of that NAR after compression. With this cache entry,
+/// an action can name an object without compressing the object again.
 struct CompressedNarDigest;
 
 impl CacheEntry for CompressedNarDigest {

@@ -38,7 +38,9 @@ pub(super) fn describe_status(status: &Status) -> Error {
         Code::Unauthenticated | Code::PermissionDenied => {
             error.hint("give credentials with --remote-header")
         }
-        Code::Unimplemented => error.hint("it has to offer execution, and not only a cache"),
+        Code::Unimplemented => {
+            error.hint("the server has to offer remote execution, and not only a cache")
+        }
         _ if is_about_certificate => error
             .with_kind(ErrorKind::Certificate)
             .hint("to trust a private certificate authority, give --remote-ca"),
@@ -46,7 +48,7 @@ pub(super) fn describe_status(status: &Status) -> Error {
     }
 }
 
-/// Returns the error for an action that has reached its timeout.
+/// Returns the error for a build or test that has reached its timeout. The caller says what "it" is.
 pub(super) fn timeout_error() -> Error {
     Error::failure("it has run into the cluster's limit on time")
         .with_kind(ErrorKind::TimedOut)

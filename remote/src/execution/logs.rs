@@ -1,7 +1,7 @@
-//! Passes the output of a remote action on to the user.
+//! Passes the output of an action, which is a build or test on a remote cluster, on to the user.
 //!
-//! Some clusters stream an action's output while it runs. All provide the complete output at the end. This
-//! module combines the two, so that each line is shown once and as early as possible.
+//! Some clusters stream an action's output while it runs. All clusters provide the complete output at the
+//! end. This module combines both sources, so that each line is shown once and as early as possible.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};

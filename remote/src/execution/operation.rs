@@ -1,4 +1,4 @@
-//! Submits an action to a cluster, and waits until the action has ended.
+//! Submits an action (one build or test) to a cluster, and waits until the action has ended.
 //!
 //! The cluster represents a running action as an *operation*, and streams updates about it. If that stream
 //! breaks, the next attempt resumes the same operation. An operation that is abandoned is cancelled.
@@ -37,7 +37,7 @@ pub fn cancel_all_actions() {
     cancel(operations.into_values());
 }
 
-/// What is known about the execution of one job, across all attempts.
+/// What is known about the execution of one build or test (a job), across all attempts.
 pub(super) struct OperationState {
     /// The operation that may still be running.
     running: Option<RunningOperation>,
@@ -129,7 +129,8 @@ impl OperationState {
         let start = Instant::now();
         loop {
             let update = updates.message().await;
-            // Even an error counts here, because a proxy may close a long-lived stream without any outage.
+            // Even an error counts as contact, because a proxy may close a long-lived stream without any
+            // outage.
             if start.elapsed() > HEALTHY_STREAM_DURATION {
                 self.last_contact = Instant::now();
             }
@@ -177,7 +178,7 @@ fn decode_response(result: Option<operation::Result>) -> Result<ExecuteResponse,
         Some(operation::Result::Error(status)) => {
             Err(Status::new(status.code.into(), status.message))
         }
-        None => Err(Status::internal("an action has ended with no answer")),
+        None => Err(Status::internal("an action has ended without a response or an error")),
     }
 }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use store_http::ClientIdentity;
 
-/// How to reach a cluster, and how it is to run actions.
+/// How to reach a cluster, and how it is to run actions. An action is one build or test, as the cluster
+/// sees it.
 #[derive(Clone, Default)]
 pub struct ClusterSettings {
     /// The address, as `grpcs://HOST:PORT`, `grpc://HOST:PORT` or `unix:PATH`.

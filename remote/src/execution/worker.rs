@@ -1,5 +1,6 @@
-//! The part of remote execution that runs on a worker of the cluster. It unpacks the action's input files
-//! into a store, runs the job, and writes the action's output files. All of them are in the current directory.
+//! The part of remote execution that runs on a worker of the cluster. The cluster starts it as the command
+//! of an *action*, with the action's input files in the current directory. It unpacks those files into a
+//! store, runs the *job* (one build or test), and writes the action's output files to the same directory.
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
@@ -41,7 +42,7 @@ pub fn run_worker(
         _ => None,
     };
     // Since Linux 5.12, the root user needs CAP_SETFCAP to map itself into a user namespace, and a worker's
-    // container may lack that capability. Other users need none.
+    // container may lack that capability. Other users do not need it.
     let failed_as_root = sandbox_check.is_err() && rustix::process::geteuid().is_root();
 
     let store_directory = manifest.store_directory.as_deref().unwrap_or(TEMPORARY_STORE);
@@ -72,7 +73,8 @@ pub fn run_worker(
     Ok(is_cacheable)
 }
 
-/// Arranges to cancel the token shortly before the cluster would kill the action. Returns when that will be.
+/// Arranges to cancel the token shortly before the cluster would kill the action. Returns the time of the
+/// cancellation.
 fn cancel_before_timeout(timeout: Duration, cancellation: &CancellationToken) -> Instant {
     let delay = timeout - MAX_REPORT_TIME.min(timeout / 4);
     let deadline = Instant::now() + delay;

@@ -15,10 +15,11 @@ use crate::signed_failures::SignedHistories;
 /// Binary caches cannot lock a file, so a push by another host at the same moment may overwrite ours. For
 /// this long after a history was first pushed, each push checks that the cache still has it.
 const RECHECK_PERIOD: Duration = Duration::from_secs(7 * 24 * 3600);
-/// How many times one push writes a history that it then does not find in the cache.
+/// How often one push writes a history, if other hosts keep overwriting it.
 const MAX_WRITES: usize = 3;
 
-/// Records what was last pushed. The key consists of the cache's name, the signing key and the history's key.
+/// Records what was last pushed. The entry's key consists of the cache's name, the signing key and the
+/// history's key.
 #[derive(Serialize, Deserialize)]
 struct LastPush {
     history: FailureHistory,
@@ -32,10 +33,11 @@ impl CacheEntry for LastPush {
     type Value = Self;
 }
 
-/// Uploads the failure histories, and returns how many of them had something that the cache lacked.
+/// Uploads the failure histories, and returns how many of them had entries that the cache lacked.
 ///
 /// All histories are considered, because any of them may contradict a pass that the cache holds. Unless
-/// `recheck_all` is set, those that were pushed to this cache more than [`RECHECK_PERIOD`] ago are skipped.
+/// `recheck_all` is set, the histories that were pushed to this cache more than [`RECHECK_PERIOD`] ago are
+/// skipped.
 pub(super) fn push_histories(
     cache: &BinaryCache,
     store: &Store,

@@ -1,8 +1,11 @@
 //! Chooses the objects and cached results that a push uploads, and keeps private files out of the cache.
 //!
+//! A *cached result* names the outputs that belong to the cache key of a build, a test or a command. A
+//! *source* is an object that was copied from the host.
+//!
 //! The requested objects are uploaded with their closures. Their build inputs are uploaded too, unless an
-//! input refers to a source or a download that was not requested. Files that Git ignores stay local, and
-//! so does every object that refers to them, because a binary cache has to hold whole closures.
+//! input refers to a source or a download that was not requested. Files that Git ignores stay local, and so
+//! does every object that refers to them, because a binary cache has to hold whole closures.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
@@ -20,7 +23,8 @@ const DEB_COPYING_BUILDERS: [&str; 2] = ["builtin:debian-gather", "builtin:debia
 /// What to upload in addition to the closures of the requested objects.
 #[derive(Clone, Copy, Default)]
 pub struct PushOptions {
-    /// The packages and root file systems that the objects were built with, and a test's passed cases.
+    /// The packages and root file systems that the objects were built with, and the results of a test's
+    /// separately cached parts (its cases).
     pub build_inputs: bool,
     /// The snapshots of a test's machines, which contain the RAM of their guests.
     pub snapshots: bool,
@@ -30,7 +34,7 @@ pub struct PushOptions {
     pub downloads: bool,
     /// Sources that contain files which Git ignores, and the objects that depend on those sources.
     pub ignored: bool,
-    /// Objects that the cache already has a narinfo for.
+    /// Also the objects for which the cache already has a narinfo.
     pub force: bool,
 }
 
@@ -61,6 +65,7 @@ pub(super) fn select(
     for (key, outputs) in realisations {
         results.insert(key, CachedResult { outputs, via: None });
     }
+    // An alias is a second cache key that leads to the same outputs.
     for key in objects.iter().flat_map(|object| store.cache().provenance(object).alias_keys) {
         if let Some(result) = store.cache().result(&key)? {
             results.insert(key, result);
@@ -136,7 +141,7 @@ fn select_objects(
 /// Decides by an object's kind whether it may be uploaded even though the user has not asked for it.
 struct UploadRules<'a> {
     store: &'a Store,
-    /// The outputs of all realisations in the store.
+    /// The outputs of all cached results in the store.
     cached_outputs: BTreeSet<&'a StorePath>,
     options: PushOptions,
 }
@@ -196,7 +201,8 @@ struct PrivacyCheck<'a> {
     /// The private sources, each with its ignored files.
     private_sources: BTreeMap<StorePath, IgnoredFiles>,
     /// Finds a private source that a derivation is built from. This search follows derivers too, because
-    /// the recipe of a root file system has built objects as its sources, such as the copy of a `localDeb`.
+    /// the derivation of a root file system lists built objects among its sources. An example is the output
+    /// of `pkgs.localDeb`, which holds a copy of the user's `.deb` file.
     source_search: ClosureSearch,
     /// Finds a private object in a closure.
     closure_search: ClosureSearch,
@@ -221,7 +227,7 @@ impl<'a> PrivacyCheck<'a> {
         }
     }
 
-    /// Excludes `object` if its closure has a private object, and returns whether it has.
+    /// Excludes `object` if its closure has a private object, and returns whether it was excluded.
     fn exclude_if_closure_is_private(&mut self, object: &StorePath) -> Result<bool> {
         if self.private_sources.is_empty() {
             return Ok(false);
@@ -238,9 +244,9 @@ impl<'a> PrivacyCheck<'a> {
         Ok(true)
     }
 
-    /// Excludes an object if it was built from a private source, and returns whether it was. This stricter
-    /// rule is for objects that were not requested, because a build can put its source into its output in
-    /// any form.
+    /// Excludes an object if it was built from a private source, and returns whether it was excluded. This
+    /// stricter rule is for objects that were not requested, because a build can put its source into its
+    /// output in any form.
     fn exclude_if_built_from_private(&mut self, info: &ObjectInfo) -> Result<bool> {
         let Some(source) = self.private_source_of(info)? else { return Ok(false) };
         let reason = format!("it was built from {}", self.describe(&source));
@@ -294,8 +300,8 @@ impl<'a> PrivacyCheck<'a> {
             .find(self.store, deriver, |input| Ok(self.private_sources.contains_key(&input.path)))
     }
 
-    /// Returns the digests of a source's ignored files, except empty files and contents that the source
-    /// also has in a file that is not ignored.
+    /// Returns the digests of a source's ignored files. Empty files are left out, and so are files whose
+    /// contents the source also has in a file that is not ignored.
     fn ignored_digests(&self, source: &StorePath) -> Result<HashSet<Digest>> {
         let tree = self.store.tree(source)?;
         let ignored_paths: HashSet<_> =

@@ -2,7 +2,7 @@
 //! hash, and `ac/HASH` holds the result of an action, which names its output blobs.
 //!
 //! Bazel downloads an output only when it needs it, which may be long after the cache hit. If the blob has
-//! been evicted by then, the build fails with status 39. So a result is a hit only if all its blobs are
+//! been evicted by then, Bazel fails with exit status 39. So a result is a hit only if all its blobs are
 //! here, and each hit makes them the last to be evicted.
 
 use std::collections::HashSet;
@@ -22,7 +22,8 @@ use super::body::{Content, Response};
 use super::error::RequestError;
 use super::{ServerState, key_value, run_blocking};
 
-/// Handles a request for `/bazel/PATH`. The path is `ac/HASH` or `cas/HASH`, optionally after an instance name.
+/// Handles a request for `/bazel/PATH`. The path is `ac/HASH` or `cas/HASH`, optionally after an instance
+/// name, with which a client keeps its action results apart from those of other clients.
 pub(super) async fn handle(
     state: &Arc<ServerState>,
     path: &str,

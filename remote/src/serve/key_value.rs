@@ -1,7 +1,8 @@
 //! The cache server's key-value storage. sccache and ccache use it under `/kv/`, and Bazel's cache is built on it.
 //!
-//! Each value is a store object that is named by its contents. An entry's name is hashed to a cache key,
-//! whose realisation points to that object. So the store's garbage collector evicts entries like anything else.
+//! Each value is a store object that is named by its contents. An entry's name is hashed to a key, and the
+//! store records a *realisation*, a mapping from that key to the object, just as it does for a finished
+//! build. So the store's garbage collector evicts entries like anything else.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -78,7 +79,7 @@ pub(super) fn value_response(value: Content) -> Response {
     ResponseBody::Complete(Some(value)).into_response("application/octet-stream")
 }
 
-/// Returns the value of an entry, from the response cache if it is there.
+/// Returns the value of an entry, from the server's memory if it was read recently.
 pub(super) fn read_value(state: &ServerState, name: &str) -> Result<Content, RequestError> {
     state.response_cache.get_or_read(name, || {
         let (file, size) = open_value(state, name)?;
@@ -118,7 +119,7 @@ fn write_value(
         && upload.sha256.digest_as_bytes() != hash
         && files::digest(&file)?.0 != hash
     {
-        return Err(RequestError::bad_request("its bytes do not have the digest that names it"));
+        return Err(RequestError::bad_request("the contents do not match the digest in the URL"));
     }
     state.storage.write(upload.size, |store| {
         let object = store.move_file("cached", &file, &upload.sha256)?;

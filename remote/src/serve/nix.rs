@@ -1,5 +1,6 @@
 //! The cache server's implementation of Nix's binary cache protocol, extended with cached results and
-//! failure histories under `results/`.
+//! failure histories under `results/`. A *cached result* names the outputs that belong to the cache key of
+//! a build, a test or a command. A *failure history* lists the failures of one test or command.
 //!
 //! The server keeps no narinfo or result files. It adds each upload to its store, and generates and signs a
 //! file from the store whenever a client asks for one.
@@ -22,8 +23,8 @@ use crate::cache::{CACHE_INFO_FILE, cache_info, content_type};
 use crate::narinfo::{MAX_SIGNATURES, NarInfo};
 use crate::signed_result::{RESULTS_DIRECTORY, SignedResult};
 
-/// The signatures that uploaders have sent, by the fingerprint that they sign. The server passes them on, for
-/// clients that trust an uploader but not the server.
+/// The signatures that uploaders have sent, by their fingerprint, which is the text that they sign. The
+/// server passes them on, for clients that trust an uploader but not the server.
 struct UploadedSignatures;
 
 impl CacheEntry for UploadedSignatures {
@@ -163,7 +164,7 @@ fn find_object(state: &ServerState, hash: &str) -> Result<ClaimedInfo, RequestEr
     Ok(ClaimedInfo::of(info.ok_or_else(RequestError::not_found)?)?)
 }
 
-/// Returns the cache key or the history key in a name of the form `results/KEY.json`.
+/// Returns the key of the result or of the failure history in a name of the form `results/KEY.json`.
 fn key_in_name(name: &str) -> Option<StorePath> {
     let key = name.strip_prefix(RESULTS_DIRECTORY)?.strip_prefix('/')?.strip_suffix(".json")?;
     StorePath::from_basename(key.replace("%3F", "?").as_bytes()).ok()

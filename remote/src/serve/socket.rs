@@ -22,8 +22,8 @@ const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 /// One call of `sendfile` sends at most this much, so that other connections get their turn.
 const MAX_SENDFILE_SIZE: usize = 2 << 20;
 
-/// Tells a [`ClientSocket`] which file the current response consists of. hyper sits between the two, and
-/// passes on only slices of memory.
+/// Tells a [`ClientSocket`] which file the current response consists of. hyper sits between the request
+/// handler and the socket, and passes on only slices of memory.
 #[derive(Default)]
 pub(super) struct OutgoingFile(Mutex<Weak<MappedFile>>);
 

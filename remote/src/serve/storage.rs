@@ -1,8 +1,9 @@
 //! The cache server's access to its store, and the eviction that keeps the store under its size limit.
 //!
-//! An open store normally pins every object that it has touched, so that the garbage collector leaves the
-//! object alone. A server that did so could never evict anything. So the server reads through a handle that
-//! pins nothing, and writes through a second handle that it closes every second.
+//! A handle on the store normally *pins* every object that it has touched: the garbage collector leaves the
+//! object alone until the handle is closed. A server with one such handle could never evict anything. So
+//! the server reads through a handle that pins nothing, and writes through a second handle that it closes
+//! every second.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use super::error::RequestError;
 const OBJECT_OVERHEAD: u64 = 16 << 10;
 /// How often the store is measured again, because other commands may add to it.
 const MEASURE_INTERVAL: Duration = Duration::from_secs(600);
-/// After an eviction has failed to make room, no other is tried for this long.
+/// After an eviction has failed to make room, no further eviction is tried for this long.
 const EVICTION_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) struct ServerStorage {
@@ -44,7 +45,7 @@ pub(super) struct ServerStorage {
 
 struct LastEviction {
     time: Instant,
-    /// Whether it failed to make the room that was needed.
+    /// Whether the eviction failed to make the room that was needed.
     has_failed: bool,
 }
 
@@ -103,7 +104,7 @@ impl ServerStorage {
             }
             if !fits() {
                 let message = format!(
-                    "links and running commands keep nearly all of {}",
+                    "there is no room: result links and running commands keep nearly all of the cache's {} in use",
                     format_size(self.max_size)
                 );
                 return Err(RequestError::new(StatusCode::INSUFFICIENT_STORAGE, message));
@@ -121,7 +122,7 @@ impl ServerStorage {
     /// Unpins the objects that have been written, and measures the store if that is due. Call this every second.
     pub(super) fn maintain(&self) -> Result<()> {
         // Closing takes time, and the newest objects stay pinned until it ends. An eviction that ran
-        // meanwhile would remove objects that were used more recently than those.
+        // meanwhile would remove objects that were used more recently than the pinned objects.
         self.without_eviction(|| self.close_writer());
         let is_due = self
             .eviction

@@ -20,8 +20,8 @@ pub(super) enum Permission {
 }
 
 pub struct AccessTokens {
-    /// The permission of each token, by the token's BLAKE3 hash. Looking up hashes means that the time
-    /// which a lookup takes reveals nothing about the tokens.
+    /// The permission of each token, by the token's BLAKE3 hash. Hashes are compared instead of tokens, so
+    /// that the duration of a lookup reveals nothing about the tokens.
     permissions: HashMap<[u8; 32], Permission>,
     /// Whether reading needs no token.
     public_reads: bool,

@@ -48,8 +48,9 @@ impl Upload {
         let mut hasher = Hasher::new(HashAlgorithm::Sha256);
         let write_chunk = |chunk: &[u8]| {
             counted.add(chunk.len() as u64);
-            // Temporary files may take as much space again as the store. If they take more, drop the NARs that
-            // are waiting for a narinfo, because an interrupted push may have abandoned them.
+            // The temporary files together may be as large as the size limit of the store. If they take
+            // more, drop the NARs that are waiting for a narinfo, because an interrupted push may have
+            // abandoned them.
             while TEMPORARY_BYTES.load(Ordering::Relaxed) > state.settings.max_store_size {
                 if !state.nars.remove_oldest_upload() {
                     return Err(RequestError::new(
@@ -110,14 +111,15 @@ async fn receive_chunks(
         || headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
     {
         return Err(RequestError::bad_request(
-            "an upload has to be whole, and have no Content-Encoding",
+            "an upload must have neither Content-Range nor Content-Encoding",
         ));
     }
     let mut body = request.into_body();
     let mut received = 0_u64;
     let mut deadline = Instant::now() + state.settings.idle_timeout;
     loop {
-        // The hint is what remains of `Content-Length`, so an oversized upload is refused before it is read.
+        // The size hint is what remains of `Content-Length`, so an oversized upload is refused before it is
+        // read.
         if received.saturating_add(body.size_hint().lower()) > max_size {
             let message = format!("it is over the limit of {}", format_size(max_size));
             return Err(RequestError::new(StatusCode::PAYLOAD_TOO_LARGE, message));

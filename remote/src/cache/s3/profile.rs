@@ -20,8 +20,8 @@ pub(super) struct AwsCredentials {
 }
 
 impl AwsProfile {
-    /// `url_profile` is the profile that the cache's URL names. If it is given, credentials in environment
-    /// variables are ignored. Otherwise those take precedence over the files.
+    /// `url_profile` is the profile that the cache's URL names. If there is such a profile, credentials in
+    /// environment variables are ignored. Otherwise the variables take precedence over the files.
     pub(super) fn find(url_profile: Option<&str>) -> Result<Self> {
         let chosen_profile = url_profile.map(str::to_owned).or_else(|| variable("AWS_PROFILE"));
         let name = chosen_profile.as_deref().unwrap_or("default");
@@ -49,7 +49,7 @@ impl AwsProfile {
                 "the AWS profile '{name}' is missing, or has no keys"
             ))
             .hint(
-                "`aws configure export-credentials --format env` gives those of a role or a login",
+                "`aws configure export-credentials --format env` prints the keys of a role or a login",
             ));
         }
         let setting = |variables: [&str; 2], key| {

@@ -34,8 +34,9 @@ const MAX_DOWNLOADS: usize = 512;
 /// An upper bound on the disk space that a file or directory in a NAR takes in addition to its contents.
 const ENTRY_OVERHEAD: u64 = 4096;
 
-/// Maps the name under which a client has uploaded a NAR to the server's own [`file_stem`] for that NAR. Nix
-/// caches the narinfo that it has uploaded for a month, and so asks for the NAR under its own name.
+/// Maps the name under which a client has uploaded a NAR to the server's own [`file_stem`] for that NAR.
+/// Nix caches the narinfo that it has uploaded for a month, and so asks for the NAR under the name that Nix
+/// chose.
 struct UploadedName;
 
 impl CacheEntry for UploadedName {
@@ -67,7 +68,7 @@ pub(super) async fn handle(
         ".bz2" => NarCompression::Bzip2,
         _ => {
             return Err(RequestError::bad_request(
-                "an archive is plain, or compressed with zstd, xz or bzip2",
+                "a NAR must be uncompressed, or compressed with zstd, xz or bzip2",
             ));
         }
     };
@@ -78,8 +79,9 @@ pub(super) async fn handle(
         _ => return Err(RequestError::method_not_allowed()),
     };
 
-    // Only the server's own names contain a dash. Nix asks with HEAD whether it can skip an upload. It is
-    // told that the NAR is missing, because the server needs the NAR in order to accept the narinfo.
+    // A name with a dash is one of the server's own. Any other name is one that an uploader has chosen. Nix
+    // sends HEAD for such a name to ask whether it can skip the upload. Nix is told that the NAR is
+    // missing, because the server needs the NAR in order to accept the narinfo.
     let stem = if stem.contains('-') {
         stem.to_owned()
     } else if is_head {
@@ -102,7 +104,8 @@ pub(super) async fn handle(
     if !is_head {
         let slot = state.nars.download_slots.clone().acquire_owned().await;
         let state = state.clone();
-        // A download lasts as long as its client likes, so it must not occupy a thread that writes need.
+        // A download lasts as long as its client likes, so it gets its own thread. Tokio's limited pool of
+        // blocking threads stays free for writes.
         let thread = thread::Builder::new().spawn(move || {
             send(&state, &claim, compression, writer);
             drop(slot);
@@ -128,7 +131,8 @@ fn send(
     compression: NarCompression,
     mut writer: StreamWriter,
 ) {
-    // A separate handle on the store pins this object, and no other, for as long as the download takes.
+    // A separate handle on the store protects this object, and no other, from eviction for as long as the
+    // download takes.
     let sent = Store::open(state.storage.reader.directory()).and_then(|store| {
         write_compressed(&store, claim, compression, &mut writer).map_err(Error::host)
     });
@@ -182,7 +186,7 @@ async fn receive(
 ) -> Result<Response, RequestError> {
     let upload = Upload::receive(state, request).await?;
     if stem != nixbase32::encode(upload.sha256.digest_as_bytes()) {
-        return Err(RequestError::bad_request("its bytes do not have the SHA-256 that names it"));
+        return Err(RequestError::bad_request("the contents do not match the SHA-256 in the URL"));
     }
     state.nars.add_upload(name, upload);
     Ok(empty_response())
@@ -195,8 +199,8 @@ pub(super) fn add_object(state: &ServerState, narinfo: &NarInfo) -> Result<(), R
     let storage = &state.storage;
     let upload = state.nars.take_upload(&narinfo.url);
     if !storage.reader.contains(&claim.path)? {
-        let upload =
-            upload.ok_or_else(|| RequestError::bad_request("its archive has not been uploaded"))?;
+        let upload = upload
+            .ok_or_else(|| RequestError::bad_request("the narinfo's NAR has not been uploaded"))?;
         if claim.nar_size > state.settings.max_store_size {
             return Err(RequestError::bad_request("it expands to more than the whole cache"));
         }
