@@ -1,4 +1,5 @@
-//! Hashes this crate's sources for its cache keys, and compiles the one C file among them.
+//! Compiles this crate's one C file, and hashes all its sources. The hash goes into cache keys, so that a
+//! change to the code that generates derivations invalidates what was cached about them.
 
 use std::path::Path;
 use std::process::Command;

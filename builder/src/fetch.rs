@@ -73,8 +73,9 @@ impl CacheEntry for UrlOrigins {
     type Value = Vec<[u8; 32]>;
 }
 
-/// Caches what an unpinned source last resolved to: the store path for a URL without a hash, or the
-/// commit for a Git branch. The key is the `Debug` text of the values that identify the source.
+/// Caches what an *unpinned* source, one that the expression does not fix by a hash, last resolved to: the
+/// store path for a URL without a hash, or the commit for a Git branch. The key is the `Debug` text of the
+/// values that identify the source.
 struct UnpinnedSource;
 
 impl CacheEntry for UnpinnedSource {
@@ -96,7 +97,7 @@ impl Fetcher {
         if let Some(hash) = expected {
             let path = request.store_path(hash)?;
             // If only other URLs have given this object, the user may have changed the URL and forgotten
-            // the hash. Downloading it again finds that out.
+            // the hash. A new download then reports the mismatch.
             let origins = self.origins(&path);
             if self.has_object(&path)? && (origins.is_empty() || origins.contains(&hash_url(url))) {
                 self.record_origin(&path, url);
@@ -122,7 +123,7 @@ impl Fetcher {
         self.temporary_objects.borrow().get(path).map(|directory| directory.join(OBJECT_NAME))
     }
 
-    /// Returns what an unpinned source resolves to. `cached` is the value of its [`UnpinnedSource`] entry
+    /// Returns what an unpinned source resolves to. `cached` is the value that [`UnpinnedSource`] has for
     /// `key`, and `fetch` asks the server. An expired value is still used if the server cannot be reached.
     fn resolve_unpinned<T: ToString>(
         &self,
@@ -214,7 +215,7 @@ impl Fetcher {
         }
     }
 
-    /// Keeps the object in `scratch` for as long as the fetcher lives, and passes its `path` through.
+    /// Keeps the object in `scratch` for as long as the fetcher lives, and returns `path` unchanged.
     fn keep_temporarily(&self, path: StorePath, scratch: ScratchDirectory) -> StorePath {
         self.temporary_objects.borrow_mut().entry(path.clone()).or_insert(scratch);
         path

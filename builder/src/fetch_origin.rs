@@ -1,10 +1,11 @@
 //! Detects a download whose URL or script has changed while its hash has stayed the same.
 //!
 //! The path of a fixed output depends only on its name and hash. So if a user changes the URL and forgets
-//! the hash, Nix finds the old file and never notices. To catch this, each fixed-output derivation has an
-//! *origin*: a cache key that stands for its URL, script and other attributes. A successful download is
-//! recorded as a realisation of its origin. An output that is in the store but came from another origin
-//! is downloaded again, which either confirms the hash or reports a mismatch.
+//! the hash, Nix finds the old file and never notices. To catch this mistake, each fixed-output derivation
+//! has an *origin*: a cache key that stands for its URL, script and other attributes. After a successful
+//! download, the store records a *realisation*: a mapping from the origin to the output. An output that is
+//! in the store but came from another origin is downloaded again, which either confirms the hash or reports
+//! a mismatch.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,8 +20,8 @@ const STORE_HASH_LENGTH: usize = 32;
 const PLACEHOLDER_LENGTH: usize = 52;
 
 impl Builder {
-    /// Returns the origin of a fixed-output derivation whose hash a person has written. Returns `None`
-    /// for any other derivation.
+    /// Returns the origin of a fixed-output derivation whose hash a person has written. Returns `None` for
+    /// any other derivation, including a package download whose hash comes from `store.lock`.
     pub(crate) fn origin(&self, derivation: &Derivation) -> Result<Option<StorePath>> {
         let is_fixed_output =
             matches!(derivation.outputs.get("out"), Some(DerivationOutput::Fixed(_)));
@@ -58,7 +59,8 @@ impl Builder {
         if self.store.cache().realisation(origin)?.is_some() {
             return Ok(true);
         }
-        // An object without a deriver was added by hand, as a file behind a login has to be. It is trusted.
+        // An object without a deriver was added by hand, as is necessary for a file behind a login. Such an
+        // object is trusted.
         let Some(deriver) = self.store.info(output)?.deriver else { return Ok(true) };
         let Ok(deriver) = self.store.read_derivation(&deriver) else { return Ok(false) };
         Ok(self.origin(&deriver)?.is_none_or(|earlier_origin| earlier_origin == *origin))
@@ -127,7 +129,8 @@ impl ChangedFetches {
             self.by_derivation.insert(path, changed);
             return Ok(());
         }
-        // If this exact derivation built the output, then it did so from exactly these downloads.
+        // If this exact derivation built the output, then it used exactly the downloads that it names now,
+        // and none has changed.
         if let Some(output) = &output
             && builder.store.info(output)?.deriver.as_ref() == Some(&path)
         {

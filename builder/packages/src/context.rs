@@ -1,4 +1,7 @@
 //! The state that all package sources share: the store, the settings, and the loaded lock file.
+//!
+//! A package source is Debian or Python. The lock file, `store.lock`, holds *pins*: the exact version and
+//! hash of each package.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -72,7 +75,7 @@ impl SourceContext {
         *self.lock_file.lock() = Some(lock_file);
     }
 
-    /// Calls `pin` to add pins, and saves them both to disk and to `loaded`, which comes from
+    /// Calls `pin` to add pins, and saves the result to disk and to `loaded`. `loaded` comes from
     /// [`Self::with_lock_file`]. `description` names what is being pinned, for messages.
     pub(crate) fn add_pins(
         &self,
@@ -95,7 +98,7 @@ impl SourceContext {
         Ok(())
     }
 
-    /// Takes the store-wide lock that a process holds while it runs apt on the cached package lists, or
+    /// Takes the store-wide mutex that a process holds while it runs apt on the cached package lists, or
     /// changes a lock file.
     pub(crate) fn lock_pinning(&self) -> Result<File> {
         self.store.lock("apt")

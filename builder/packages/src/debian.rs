@@ -77,8 +77,8 @@ impl DebianSource {
         }
     }
 
-    /// Returns all packages of a system on which `names` and `local` are installed, including those of
-    /// the base system, but not `local` itself. The set is pinned first if necessary.
+    /// Returns all packages of a system on which `names` and the user's own packages `local` are installed.
+    /// The result includes the base system, but not `local` itself. The set is pinned first if necessary.
     fn resolve(
         &self,
         names: &PackageNames,
@@ -116,13 +116,13 @@ impl DebianSource {
     pub(crate) fn pin_again(&self, old: &LockFile, new: &mut LockFile) -> Result<()> {
         let apt = self.index(IndexKind::Binary).refresh()?;
         new.pin_base(&apt)?;
-        // Only an expression knows the URLs of third-party repositories. So the sets that use them are
-        // dropped, and their next use pins them again.
+        // Only an expression knows the URLs of third-party repositories. So the sets of packages that use
+        // such a repository are dropped, and are pinned again on their next use.
         repository::clear_cache(&self.context.store)?;
         for request in old.requests().filter(|request| request.repositories.is_empty()) {
             match new.pin(&request, PackageMap::new(), &apt) {
-                // The lock file describes the user's own packages as they once were, which may no longer
-                // be installable. Their next use pins them as they are then.
+                // The lock file describes the user's own packages as they once were, which may no longer be
+                // installable. The set is then dropped, and its next use pins it with the current packages.
                 Err(error)
                     if !request.local.is_empty() && error.category == ErrorCategory::Input =>
                 {
@@ -188,8 +188,8 @@ impl DebianSource {
         Ok((name, source))
     }
 
-    /// Returns those of the source packages `sources` of which a binary package may get installed along
-    /// with the packages `names`. Unpinned names are resolved in a copy of the lock file, which is not saved.
+    /// Returns the source packages among `sources` that have a binary package which installing the packages
+    /// `names` may bring in. Unpinned names are resolved in a copy of the lock file, which is not saved.
     pub(crate) fn sources_installed_with(
         &self,
         sources: &PackageNames,
@@ -215,7 +215,8 @@ impl DebianSource {
                     &apt,
                 )
             };
-            // The packages may be meant for different machines and conflict. They are then tried singly.
+            // The packages may be meant for different machines and conflict. In that case, each is tried by
+            // itself.
             if pin(unpinned.clone()).is_err() {
                 for name in unpinned {
                     let _ = pin([name].into());
@@ -281,7 +282,8 @@ impl DebianSource {
             &apt.source_stanzas(name)?,
             &source_package::providers(&available),
         );
-        // A rebuilt package has to match its siblings that are not rebuilt, so pinned versions come first.
+        // A rebuilt package has to have the same version as the other binary packages of its source, which
+        // may not be rebuilt. So the pinned versions are preferred to those on the mirror.
         let binaries = lock_file
             .packages()
             .values()
@@ -317,7 +319,8 @@ impl DebianSource {
         Ok(self.version_listing.get_or_init(|| listing))
     }
 
-    /// The listing is empty if the mirror cannot be reached.
+    /// Returns the source package of each package on the mirror. The listing is empty if the mirror cannot
+    /// be reached.
     fn source_listing(&self) -> &str {
         self.source_listing
             .get_or_init(|| self.index(IndexKind::Binary).source_listing().unwrap_or_default())

@@ -1,11 +1,13 @@
-//! Package sources: Debian packages, Python packages, and the lock file `store.lock` that pins them.
+//! Package sources: Debian packages, Python packages, and the lock file `store.lock` that pins them. To
+//! *pin* a package is to record its exact version and hash in the lock file.
 //!
-//! The crate has two users. The evaluator's primitives ask [`PackageSources`] which packages exist, and
-//! have it pin new ones. The builder, which [`new_builder`] creates, asks through the trait
+//! The crate has two users. The Nix evaluator asks [`PackageSources`] which packages exist, and has it pin
+//! new ones. The builder, which [`new_builder`] creates, asks through the trait
 //! [`PackageProvider`](store_builder::PackageProvider) for the derivations that download and install them.
 //!
-//! Each source is a module with its own builtins, and its own tables in the lock file. To add a source,
-//! give it a field in [`PackageSources`], and register its builtins in [`new_builder`].
+//! Each source is a module with its own builtins (builders that run inside `store`), and its own tables in
+//! the lock file. To add a source, give it a field in [`PackageSources`], and register its builtins in
+//! [`new_builder`].
 
 mod context;
 mod debian;
@@ -35,7 +37,7 @@ pub use crate::python::requirements::Requirements;
 /// The name of the lock file in a project's directory.
 pub const LOCK_FILE: &str = "store.lock";
 
-/// Creates a builder that can realise the packages of all `sources`.
+/// Creates a builder that can download and install the packages of all `sources`.
 pub fn new_builder(
     store: Arc<Store>,
     sources: Arc<PackageSources>,
@@ -115,8 +117,8 @@ impl PackageSources {
         self.debian.source_package(name)
     }
 
-    /// Returns those of the source packages `sources` of which a binary package may get installed along
-    /// with the packages `names`. This pins nothing.
+    /// Returns the source packages among `sources` that have a binary package which installing the packages
+    /// `names` may bring in. This pins nothing.
     pub fn sources_installed_with(
         &self,
         sources: &BTreeSet<String>,
@@ -125,18 +127,18 @@ impl PackageSources {
         self.debian.sources_installed_with(sources, names)
     }
 
-    /// Returns the version of each package that some third-party apt repositories offer, or that is
-    /// pinned from them. `json` is the list of repositories, as the Nix library writes it.
+    /// Returns the version of each package that some third-party apt repositories offer, or that is pinned
+    /// from them. `json` is the list of repositories, as the Nix code in `lib/` writes it.
     pub fn repository_versions(&self, json: &str) -> Result<BTreeMap<String, String>> {
         self.debian.repository_versions(json)
     }
 
     /// Returns the files that are pinned for pip's `requirements`, and pins them first if necessary.
     ///
-    /// The two callbacks are called only in order to pin. `build_pip` returns a directory with the
-    /// unpacked files of Debian's pip. `inspect_archive` gets the file name and the SHA-256 of a source
-    /// archive that is in the store. It has pip inspect that archive in a sandbox, and returns the store
-    /// object that holds pip's report.
+    /// The two callbacks are called only in order to pin. `build_pip` returns a directory with the unpacked
+    /// files of Debian's pip. `inspect_archive` gets the file name and the SHA-256 of a source archive that
+    /// is in the store. The callback must run pip on that archive in a sandbox, and return the store object
+    /// that holds pip's report.
     pub fn python_files(
         &self,
         requirements: &Requirements,

@@ -1,9 +1,11 @@
-//! Reads, validates and writes `store.lock`, the TOML file that pins a project's packages.
+//! Reads, validates and writes `store.lock`, the TOML file that pins a project's packages: it records their
+//! exact versions and hashes.
 //!
 //! For each set of Debian package names that has been asked for, the file lists the packages that get
-//! installed. All sets share one version of each Debian package. The file also pins Debian source
-//! packages, and the files that Python requirements resolve to. The names of the serialised fields are
-//! part of the format, which `docs/reference/formats.md` describes.
+//! installed. All sets share one version of each Debian package. Each set is installed on top of the *base
+//! system*, which is Debian's essential packages and apt. The file also pins Debian source packages, and
+//! the files that Python requirements resolve to. The names of the serialised fields are part of the
+//! format, which `docs/reference/formats.md` describes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -89,8 +91,8 @@ pub(crate) struct InstallRequest {
 impl Default for LockFile {
     fn default() -> Self {
         Self {
-            // The version is hashed into cache keys. With the oldest one, the keys of a project that has
-            // no lock file do not change with the format.
+            // The version is hashed into cache keys. Using the oldest version here keeps the keys of a
+            // project without a lock file the same when a new format is added.
             version: OLDEST_VERSION,
             release: RELEASE.into(),
             sets: Vec::new(),
@@ -112,8 +114,8 @@ impl LockFile {
         }
     }
 
-    /// Writes the file at `path` in the current format, unless it would pin the same as `on_disk`, which
-    /// was read from there. An unchanged file keeps its bytes, and so its format version too.
+    /// Writes the file at `path` in the current format, unless the pins are the same as in `on_disk`, which
+    /// was read from that path. An unchanged file keeps its bytes, and so its format version too.
     pub(crate) fn write_if_changed(&mut self, on_disk: &Self, path: &Path) -> Result<()> {
         self.version = on_disk.version;
         if self == on_disk {
@@ -133,13 +135,14 @@ impl LockFile {
             version: u32,
         }
         let damaged_error = |problem: &str| {
-            Error::input(problem).hint("restore it from version control, or delete it to pin anew")
+            Error::input(problem)
+                .hint("restore it from version control, or delete it to pin all packages again")
         };
         let text = str::from_utf8(bytes)
             .map_err(|cause| damaged_error("it is not saved as UTF-8").with_source(cause))?;
         if let Some(index) = text.lines().position(|line| line.starts_with("<<<<<<< ")) {
             return Err(Error::input(format!("it has a merge conflict at line {}", index + 1))
-                .hint("take either side whole, and `store lock` adds what that lacks"));
+                .hint("keep one side of the conflict, and run `store lock` to add the missing packages"));
         }
         let parsed = toml::from_str::<Self>(text);
         let version = match &parsed {
@@ -193,7 +196,8 @@ impl LockFile {
             return Ok(());
         }
         let base = self.base().cloned().unwrap_or_default();
-        // A repository's package replaces Debian's of the same name, and a pinned one replaces both.
+        // A third-party package replaces Debian's package of the same name. A third-party package that is
+        // already pinned replaces both.
         let mut preferred = self.packages.clone();
         preferred.extend(offered);
         for (name, package) in self.third_party_packages(&request.repositories) {
@@ -362,8 +366,8 @@ impl LockFile {
         })
     }
 
-    /// Checks what the types cannot. The values end up in URLs, paths and apt's input files, and a lock
-    /// file may come from a stranger. The error describes the first problem.
+    /// Validates the values that parsing has accepted. The values end up in URLs, paths and apt's input
+    /// files, and a lock file may come from a stranger. The error describes the first problem.
     fn validate(&self) -> Result<(), String> {
         if self.release != RELEASE {
             return Err(format!(

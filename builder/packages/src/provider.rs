@@ -1,7 +1,8 @@
 //! Connects the package sources to the builder, by implementing its trait [`PackageProvider`].
 //!
-//! Only Debian generates derivations during planning. Python packages are pinned during evaluation, and
-//! reach the builder as ordinary downloads.
+//! The sources are Debian and Python, and `store.lock` pins (records) the exact version of each package.
+//! Only Debian generates derivations while the builder plans a build. Python packages are pinned during
+//! evaluation, and reach the builder as ordinary downloads.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,9 +14,10 @@ use crate::debian::recipes::{self, RecipeWriter};
 use crate::debian::selection::{PackageSelection, SelectionCache};
 use crate::debian::{BUILDER_PREFIX, DebianSource};
 
-/// The hash of this crate's sources, which `build.rs` computes. It is part of every alias key, under
-/// which a result is found without generating its derivations again. So a release that might generate
-/// other derivations does not use the aliases of an earlier one.
+/// The hash of this crate's sources, which `build.rs` computes. The builder caches each result under a
+/// second key, its *alias*, with which it finds the result without generating the derivations again. This
+/// hash is part of every alias, so a release that might generate other derivations does not use the aliases
+/// of an earlier release.
 const SOURCE_HASH: &str = env!("PACKAGES_SOURCE_HASH");
 
 /// Provides the builder with the packages that one lock file pins.

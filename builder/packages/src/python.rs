@@ -1,8 +1,9 @@
 //! The Python package source: from pip's requirements, through the lock file, to wheels and source archives.
 //!
-//! Debian's pip chooses and downloads the files, with the user's own pip settings. The lock file pins
-//! their names and hashes. The URL of an index may hold credentials, so it never enters the lock file, a
-//! derivation or any other store object. A package's own code runs only in sandboxes.
+//! Debian's pip chooses and downloads the files, with the user's own pip settings. The lock file
+//! `store.lock` pins them, which means that it records their names and hashes. The URL of an index may hold
+//! credentials, so it never enters the lock file, a derivation or any other store object. A package's own
+//! code runs only in sandboxes.
 
 pub(crate) mod distribution;
 mod pip;
@@ -40,14 +41,14 @@ pub(crate) fn register_builtins(builder: &mut Builder, python: &Arc<PythonSource
 pub(crate) struct PythonSource {
     context: Arc<SourceContext>,
     /// For each pinned file name, the requirements that this process has resolved to that file. A download
-    /// takes its index URLs from there, because the lock file has none.
+    /// takes its index URLs from those requirements, because the lock file has none.
     requirements_by_file: Mutex<HashMap<String, Requirements>>,
     /// The pinned requirements that `store lock --update` resolves again when an expression uses them.
     outdated: Mutex<HashSet<Vec<String>>>,
 }
 
-/// The builtin `python-download`. It downloads the file that the attribute `file` names, with the unpacked
-/// pip in the attribute `pip`.
+/// The built-in builder `python-download`. It downloads the file that the derivation's attribute `file`
+/// names. The attribute `pip` names the unpacked pip that does the download.
 struct DownloadDistribution(Arc<PythonSource>);
 
 impl PythonSource {
@@ -74,7 +75,8 @@ impl PythonSource {
                 let description = requirements.describe();
                 self.context.check_lock_may_change(&format!("it does not pin {description}"))?;
                 self.context.check_online(&description)?;
-                // The lock file is not held here, because `inspect_archive` may have to pin Debian packages.
+                // The mutex of the lock file is not held here, because `inspect_archive` may have to pin
+                // Debian packages.
                 let resolved = self
                     .resolve(requirements, &build_pip()?, inspect_archive)
                     .map_err(|error| error.during(format!("cannot pin {description}")))?;
@@ -104,8 +106,8 @@ impl PythonSource {
         }
     }
 
-    /// Has pip choose the files for `requirements`. pip has to download them for that, so they are added
-    /// to the store right away.
+    /// Has pip choose the files for `requirements`. pip has to download the files in order to choose, so
+    /// they are added to the store right away.
     fn resolve(
         &self,
         requirements: &Requirements,

@@ -70,12 +70,15 @@ fn untar(stream: impl Read, writer: &mut TreeWriter) -> Result<()> {
             EntryType::Link => writer.add_hard_link(&name, &path_from_bytes(&target))?,
             _ => {
                 let name = name.display();
-                return Err(Error::failure(format!("'{name}' is not a file, a folder or a link")));
+                return Err(Error::failure(format!(
+                    "'{name}' is not a file, a directory or a link"
+                )));
             }
         }
     }
-    // The compression's checksum comes after the last entry. Padding after the compressed stream
-    // causes other errors, which are harmless. Some decoders identify a wrong checksum only by message.
+    // The compression's checksum comes after the last entry, so the rest of the stream is read too. Errors
+    // other than a wrong checksum are ignored, because harmless padding after the stream causes them. Some
+    // decoders identify a wrong checksum only by message.
     match io::copy(&mut archive.into_inner(), &mut io::sink()) {
         Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(damaged_error(cause)),
         Err(cause) if cause.to_string().contains("checksum") => Err(damaged_error(cause)),
@@ -97,7 +100,10 @@ fn unzip(file: BufReader<File>, writer: &mut TreeWriter) -> Result<()> {
             writer.add_file(&name, executable, entry.size(), &mut entry)?;
             // The zip reader verifies an entry's checksum only on the read that reaches its end.
             if entry.read(&mut [0]).map_err(damaged_error)? > 0 {
-                return Err(damaged_error(format!("'{}' is longer than it says", name.display())));
+                return Err(damaged_error(format!(
+                    "'{}' is longer than its recorded size",
+                    name.display()
+                )));
             }
         }
     }

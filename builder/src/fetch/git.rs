@@ -133,7 +133,8 @@ impl Fetcher {
 
         let git = self.repository_with_commit(location, rev, request)?;
         if !shallow && git.text(&["rev-parse", "--is-shallow-repository"])? == "true" {
-            return Err(Error::input("its history is cut short").hint("pass 'shallow = true'"));
+            return Err(Error::input("it is a shallow clone, so its history is cut short")
+                .hint("pass 'shallow = true'"));
         }
         let scratch = self.store.scratch()?;
         let mut writer = TreeWriter::new(&scratch.join(OBJECT_NAME), MAX_TREE_SIZE);

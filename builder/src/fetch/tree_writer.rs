@@ -45,7 +45,7 @@ impl TreeWriter {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     let name = directory.display();
                     return Err(Error::failure(format!(
-                        "'{name}' is a link or file, not a folder"
+                        "'{name}' is a link or file, not a directory"
                     )));
                 }
                 result => result.path_context("create", directory)?,
@@ -89,7 +89,8 @@ impl TreeWriter {
         })
     }
 
-    /// Adds what the archive has as a hard link to the earlier entry `original`, by copying that entry.
+    /// Adds a hard link to the earlier entry `original`. A NAR cannot hold hard links, so the entry is
+    /// copied.
     pub(super) fn add_hard_link(&mut self, name: &Path, original: &Path) -> Result<()> {
         let relative_path = normalise(original)?;
         let path = self.host_path(&relative_path);
@@ -120,7 +121,7 @@ impl TreeWriter {
         let relative_path = normalise(name)?;
         if self.directories.contains(&relative_path) {
             return Err(Error::failure(format!(
-                "'{}' is both a folder and a file",
+                "'{}' is both a directory and a file",
                 name.display()
             )));
         }

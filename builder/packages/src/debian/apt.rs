@@ -1,6 +1,6 @@
 //! Runs the host's apt without privileges, to download package lists and to resolve dependencies.
 //!
-//! apt works on state directories of our own, and never installs anything. It still takes proxies and
+//! apt works on state directories of our own, and never installs anything. apt still takes proxies and
 //! credentials from the host's configuration, but not the host's sources, keys, preferences, hooks or
 //! installed packages.
 
@@ -79,7 +79,8 @@ impl Apt {
     /// Sets the repositories to use. `sources_list` has the format of sources.list(5).
     pub(crate) fn set_sources(&self, sources_list: &str) -> Result<()> {
         // apt spends seconds on rebuilding its binary cache if the list of sources, or the directory of
-        // further lists, is newer than that cache. So both get an old timestamp.
+        // further lists, is newer than that cache. So both get the timestamp of store objects, which is in
+        // 1970.
         files::set_store_time(&self.write_config("sources.list", sources_list)?)?;
         files::set_store_time(&self.config.join("empty"))
     }
@@ -107,7 +108,7 @@ impl Apt {
         Err(if lacks_key { error.with_kind(ErrorKind::Signature) } else { error })
     }
 
-    /// Returns the stanza of the latest version of each binary package.
+    /// Returns the stanza (the block of "Field: value" lines) of the latest version of each binary package.
     pub(crate) fn available_stanzas(&self) -> Result<String> {
         run(self.command("apt-cache").arg("dumpavail"))
     }
@@ -120,8 +121,8 @@ impl Apt {
     /// Returns what apt would install on an empty system for the packages `names`. If `names` is empty,
     /// it returns the base system: the essential packages and apt.
     ///
-    /// A package that is in `pinned` must have the version given there. The user's own packages in `local`
-    /// are installed too, in place of Debian's packages of the same names, but are not returned.
+    /// `pinned` has the versions that the lock file has fixed, which apt must keep. The user's own packages
+    /// in `local` are installed too, in place of Debian's packages of the same names, but are not returned.
     pub(crate) fn choose_packages(
         &self,
         names: &PackageNames,
@@ -177,8 +178,8 @@ impl Apt {
         for (name, control) in local {
             extra_list += &control.stanza(name);
         }
-        // Lowering the mirror's priority makes apt prefer any version in the extra list. A preference for
-        // each pinned package would take apt seconds.
+        // Lowering the mirror's priority makes apt prefer any version in the extra list. A separate
+        // preference for each pinned package would slow apt down by seconds.
         self.write_config("preferences", "Package: *\nPin: release c=main\nPin-Priority: 100\n")?;
         let mut command = self.command("apt-get");
         command.arg("--with-source").arg(self.write_config("Packages", extra_list)?);
@@ -191,10 +192,10 @@ impl Apt {
         }
         command.args(names).args(local.keys());
         let hint = if local.is_empty() {
-            "if the pinned versions are too old for a new package, `store lock --update`"
+            "if the pinned versions are too old for a new package, run `store lock --update`"
         } else {
-            "give localDeb the packages that Debian 13 lacks too; if the pinned versions are too old, \
-             `store lock --update`"
+            "also pass to localDeb any dependency that Debian 13 lacks; if the pinned versions are too old, \
+             run `store lock --update`"
         };
         run(&mut command).map_err(|error| {
             Error::input(format!("apt cannot install these packages together: {}", error.message))
@@ -329,7 +330,7 @@ fn base_command(program: impl AsRef<OsStr>) -> Command {
 fn run(command: &mut Command) -> Result<String> {
     let output = match command.output() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return Err(Error::host("this host has no apt, which choosing packages needs")
+            return Err(Error::host("this host has no apt, which is needed to choose packages")
                 .hint("run `store lock` on a host that has apt, and copy store.lock here"));
         }
         output => output.context("run apt")?,

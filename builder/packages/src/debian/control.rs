@@ -1,7 +1,8 @@
 //! Parses the control file of a *local* package: a `.deb` file that the user supplies.
 //!
 //! apt has to know a local package's dependencies in order to choose Debian's packages for it. So those
-//! fields are validated, stored in the lock file, and passed to apt as a stanza of a package list.
+//! fields are validated, stored in the lock file `store.lock`, and passed to apt as a stanza (one entry) of
+//! a package list.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +39,8 @@ pub(crate) struct ExternalRelation<'a> {
 }
 
 impl ControlFile {
-    /// Returns the package's name and its fields. An error fits after "its control file has".
+    /// Returns the package's name and its fields. An error is a phrase that completes the sentence "its
+    /// control file has".
     pub(crate) fn parse(text: &str) -> Result<(String, Self), String> {
         let mut fields = BTreeMap::new();
         // A line that starts with white space continues the previous line.
@@ -110,8 +112,8 @@ impl ControlFile {
 
 /// Returns everything about these local packages that affects which of Debian's packages are installed.
 ///
-/// The result leaves out their versions and their relations to each other. Those change whenever the
-/// packages are rebuilt, which should not need a new entry in the lock file.
+/// The result leaves out their versions and their relations to each other. Both change whenever the
+/// packages are rebuilt, and a rebuild should not need a new entry in the lock file.
 pub(crate) fn external_relations(local: &LocalPackages) -> BTreeSet<ExternalRelation<'_>> {
     let provided = local.values().flat_map(|control| control.clauses("provides").map(related_name));
     let local_names: BTreeSet<_> = local.keys().map(String::as_str).chain(provided).collect();

@@ -1,8 +1,8 @@
 //! Reads `.deb` files: extracts, repacks and validates them, and finds their control file.
 //!
 //! A `.deb` file is an ar archive with three members: a format version, a tar archive of metadata, and a
-//! tar archive of files (see deb(5)). It may come from a stranger, so it can neither write outside the
-//! target directory nor expand without limit. In error messages, "it" is the package.
+//! tar archive of files (see deb(5)). The file may come from a stranger, so this module lets it neither
+//! write outside the target directory nor expand without limit. In error messages, "it" is the package.
 
 use std::cell::Cell;
 use std::fs::{self, File, Permissions};
@@ -15,6 +15,8 @@ use rayon::prelude::*;
 use store_builder::compression::{ENTRY_COST, decompress, expansion_limit};
 use store_core::{Context, Error, Result, files};
 
+/// The first bytes of every ar archive.
+const AR_MAGIC: &[u8] = b"!<arch>\n";
 // The names of the three members, without the suffix for their compression.
 const VERSION_MEMBER: &str = "debian-binary";
 const CONTROL_MEMBER: &str = "control.tar";
@@ -70,8 +72,8 @@ fn extract(deb: &Path, target_directory: &Path) -> io::Result<()> {
     })
 }
 
-/// Writes a copy of `deb` to `target` that is not compressed, and whose files all have the store's
-/// timestamp.
+/// Writes a copy of `deb` to `target` that is not compressed, and whose files all have the store's fixed
+/// timestamp, one second after the start of 1970.
 ///
 /// Maintainer scripts record the timestamps of files, for example in `.pyc` files, so dpkg has to install
 /// the timestamps that the finished root file system will show. Repacking also lets packages be
@@ -211,10 +213,10 @@ fn for_each_member(
 ) -> io::Result<()> {
     let mut file = BufReader::new(File::open(deb)?);
     let size = file.get_ref().metadata()?.len();
-    if !file.fill_buf()?.starts_with(b"!<arch>\n") {
+    if !file.fill_buf()?.starts_with(AR_MAGIC) {
         return Err(io::Error::other("it does not start like one"));
     }
-    file.consume(8);
+    file.consume(AR_MAGIC.len());
     for expected in [VERSION_MEMBER, CONTROL_MEMBER, DATA_MEMBER] {
         let (name, length) = loop {
             let (name, length) = read_member_header(&mut file)

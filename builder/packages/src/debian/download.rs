@@ -1,5 +1,5 @@
-//! The builtin `debian-download`, which downloads one pinned file from the first mirror that has it with
-//! the right hash.
+//! The built-in builder `debian-download`. It downloads one file whose hash the lock file has pinned, from
+//! the first Debian mirror that has the file with that hash.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -118,7 +118,8 @@ pub(super) fn find_working_mirror(debian: &DebianSource) -> Result<String> {
     Err(Error::host(problems.join("\n  ")).hint(MIRROR_HINT))
 }
 
-/// Copies `file` from `mirror` to `target`. Unless apt does the download, it stops one byte after
+/// Copies `file` from `mirror` to `target`. A host that has apt downloads with apt, so that apt's proxies
+/// and credentials apply. On any other host, and for a local mirror, the copy stops one byte after
 /// `max_size`. If the mirror lacks the file, the error has the kind [`ErrorKind::NotFound`].
 fn download(
     mirror: &Mirror,

@@ -1,7 +1,8 @@
 //! Keeps a copy of the Debian mirror's package lists in the store's cache directory, for apt to work on.
 //!
-//! Beside apt's own files, the directory has two compact listings that evaluation reads without running
-//! apt, and a stamp file that records when and from which mirrors the lists were downloaded.
+//! Beside apt's own files, the directory has two compact listings, which give the version and the source
+//! package of each package without running apt. It also has a stamp file that records when and from which
+//! mirrors the lists were downloaded.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,8 @@ use super::mirrors::{MIRROR_HINT, Mirror, Mirrors};
 use super::package::RELEASE;
 use crate::context::SourceContext;
 
-/// Nothing new is pinned from older lists, because Debian drops a version soon after publishing the next.
+/// Older lists are downloaded again before a package is added to the lock file, because Debian drops a
+/// version soon after publishing the next.
 const MAX_AGE: Duration = Duration::from_secs(6 * 3600);
 const VERSION_LISTING_FILE: &str = "listing";
 const SOURCE_LISTING_FILE: &str = "source-names";
@@ -76,7 +78,7 @@ impl<'a> PackageIndex<'a> {
 
     /// Returns an apt for this directory, and the contents of Debian's keyring.
     fn prepare_apt(&self) -> Result<(Apt, Vec<u8>)> {
-        // On a host without apt, this gives the most helpful error.
+        // This check comes first, so that a host without apt is told about apt and not about its keyring.
         apt::version()?;
         let apt = Apt::new(&self.context.store, &self.directory)?;
         Ok((apt, apt::read_keyring(&self.context.settings.keyring)?))

@@ -1,8 +1,10 @@
-//! The builtin `debian-install`, which builds one layer of a root file system.
+//! The built-in builder `debian-install`, which builds one layer of a root file system. A layer is a store
+//! object with the files that differ from the layer below.
 //!
 //! It copies the layers below into a temporary directory, installs packages there with apt and dpkg as
-//! Debian would, and stores the difference. The sandbox has only one user, so dpkg runs under fakeroot.
-//! The owners and modes that fakeroot pretends are recorded in the layer's table of attributes.
+//! Debian would, and stores the difference. The sandbox has only one user, so dpkg runs under fakeroot. The
+//! owners and modes that fakeroot simulates cannot be kept on files in the store, so the layer lists them
+//! in a table.
 //!
 //! The scripts in this file, `install.sh` and `creator.c` are part of every layer's derivation. Any edit
 //! of them, even of a comment, rebuilds all root file systems.
@@ -147,15 +149,17 @@ fn install_sandbox(
         .env("HOME", "/root")
         .env("LC_ALL", "C.UTF-8")
         .env("DEBIAN_FRONTEND", "noninteractive")
-        // A kernel that is only a dependency, as of its headers, is never booted and needs no initramfs.
+        // A kernel that is installed only as a dependency, for example of its headers, is never booted and
+        // needs no initramfs.
         .env("INITRD", "No")
-        // A real chown to an ID that the sandbox does not map fails with an error that fakeroot passes on.
+        // By default, fakeroot also tries the real chown. For an ID that the sandbox does not map, that
+        // call fails with an error which fakeroot would pass on.
         .env("FAKEROOTDONTTRYCHOWN", "1");
     Ok(sandbox)
 }
 
-/// Returns the state file for `fakeroot -i` that gives the copy of `rootfs` in `directory` its true
-/// owners and modes. It lists only the files for which those differ from what fakeroot would report.
+/// Returns the state file for `fakeroot -i` that gives the copy of `rootfs` in `directory` its true owners
+/// and modes. The state lists only the files whose owner or mode differs from what fakeroot would report.
 fn fakeroot_state(rootfs: &Rootfs, directory: &Path) -> Result<String> {
     let mut state = String::new();
     for (position, attributes) in (0..).zip(&rootfs.attributes) {
@@ -192,7 +196,8 @@ fn read_installed_rootfs(
     let owners_file = work_directory.join("owners");
     let capabilities_file = work_directory.join("capabilities");
     for file in [&owners_file, &capabilities_file] {
-        // A maintainer script could replace these with symbolic links, which would lead to the host's files.
+        // A maintainer script could replace these files with symbolic links, which would lead to the host's
+        // files.
         if !file.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
             return Err(Error::failure("a package's script has tampered with the installation"));
         }
@@ -243,7 +248,7 @@ fn inherited_capability(parent: &Rootfs, path: &Path, kind: &EntryKind) -> Optio
     parent.attributes[position as usize].capability.clone()
 }
 
-/// Parses "UID GID MODE INODE PATH", and returns the path with the rest.
+/// Parses "UID GID MODE INODE PATH", and returns the path and the other fields.
 fn parse_owner_record(line: &[u8]) -> Option<(&[u8], OwnerRecord)> {
     let mut fields = line.splitn_str(5, " ");
     let mut next_number = |radix| u64::from_str_radix(fields.next()?.to_str().ok()?, radix).ok();

@@ -1,8 +1,9 @@
 //! Decides which packages of a root file system go into a separate layer for large packages.
 //!
-//! With the large packages in a layer below the small ones, adding a small package does not install the
-//! large ones again. The split depends only on the set of packages, and not on what the store happens to
-//! hold, so every host generates the same layers.
+//! A root file system is built as a stack of layers, each of which installs some packages. With the large
+//! packages in a layer below the small ones, adding a small package does not install the large packages
+//! again. The split depends only on the set of packages, and not on what the store happens to hold, so
+//! every host generates the same layers.
 
 use std::collections::HashMap;
 
@@ -40,8 +41,8 @@ pub(super) fn large_packages(
 
 /// Returns the package `name` and its transitive dependencies, as far as they are in `to_install`.
 ///
-/// Returns `None` if a dependency has no provider. It is then one of the user's own packages, which are
-/// installed in the last layer, so the package cannot go into an earlier one.
+/// Returns `None` if a dependency has no provider. Such a dependency is one of the user's own `.deb` files,
+/// which are installed in the top layer. So the package `name` cannot go into a lower layer.
 fn dependency_closure(
     name: &str,
     to_install: &PackageMap,

@@ -27,7 +27,8 @@ pub(super) struct DebFile {
     pub path: PathBuf,
 }
 
-/// Returns all packages that a generated derivation has as inputs. They are listed in three attributes:
+/// Returns all packages that the derivation which `job` builds has as inputs. They are listed in three
+/// attributes:
 ///
 /// - `debs` has the store paths of downloaded packages.
 /// - `local`, if present, has the store paths of markers with local packages.
@@ -56,8 +57,9 @@ pub(super) fn input_debs(job: &BuildJob<'_>) -> Result<Vec<DebFile>> {
     Ok(debs)
 }
 
-/// Validates the packages in the job's attribute `debs`, and copies each to NAME.deb in the new
-/// `directory`. The attribute lists paths in the job's inputs, of files or of directories to search.
+/// Validates the packages in the attribute `debs` of the derivation that `job` builds, and copies each to
+/// NAME.deb in the new `directory`. The attribute lists paths inside the derivation's inputs. Each is a
+/// `.deb` file, or a directory to search for such files.
 pub(super) fn copy_debs(job: &BuildJob<'_>, directory: &Path) -> Result<()> {
     files::create_directory(directory)?;
     for source in job.attribute("debs")?.split_whitespace() {
@@ -104,7 +106,8 @@ pub(super) fn list_debs(
 }
 
 /// Reads the control files of all packages in `local_markers`, and of the rebuilt packages in
-/// `rebuilt_files`, which maps file names to markers. A rebuilt package replaces a local one of its name.
+/// `rebuilt_files`, which maps file names to markers. A rebuilt package replaces a local package of the
+/// same name.
 pub(super) fn read_control_files(
     store: &Store,
     local_markers: &BTreeSet<StorePath>,
@@ -140,7 +143,7 @@ fn find_debs(store: &Store, object: &StorePath, subpath: &Path) -> Result<Vec<De
     if debs.is_empty() {
         let location: PathBuf = Path::new(object.name()).iter().chain(subpath).collect();
         return Err(Error::input(format!("there is no .deb file at {}", location.display()))
-            .hint("localDeb follows no link: name the file itself"));
+            .hint("localDeb follows no symbolic link: name the file itself"));
     }
     Ok(debs)
 }
@@ -184,5 +187,7 @@ fn parse_control_file(deb: &Path) -> Result<(String, ControlFile)> {
 }
 
 fn duplicate_error(name: &str) -> Error {
-    Error::input(format!("two local packages are called '{name}', and a root can have only one"))
+    Error::input(format!(
+        "two local packages are called '{name}', and a root file system can have only one"
+    ))
 }

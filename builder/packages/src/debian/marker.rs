@@ -1,8 +1,9 @@
 //! Creates and reads *markers*: the small store objects through which a closure asks for Debian packages.
 //!
-//! A program that is linked against `/usr/lib/libz.so` contains no store hash for the reference scanner
-//! to find. So `pkgs.NAME` is a marker that names the package. Anything that refers to a marker, however
-//! indirectly, gets the marker's packages installed wherever it runs. Three builtins create markers:
+//! A program that is linked against `/usr/lib/libz.so` contains no store hash for the reference scanner to
+//! find. So `pkgs.NAME` is a marker that names the package. Anything that refers to a marker, however
+//! indirectly, gets the marker's packages installed wherever it runs. Three builtins, which are builders
+//! that run inside `store`, create markers:
 //!
 //! | Builtin | Nix function | The marker holds |
 //! |---|---|---|
@@ -108,7 +109,7 @@ pub(super) fn parse_names(list: &str) -> Result<PackageNames> {
     Ok(list.split_whitespace().map(str::to_owned).collect())
 }
 
-/// Creates the job's output with the parts that all markers have.
+/// Creates the derivation's output with the parts that all markers have.
 fn write_marker(job: &BuildJob<'_>, names: &PackageNames) -> Result<()> {
     let out = &job.output("out")?;
     files::create_directory(&out.join("nix-support"))?;
@@ -124,8 +125,8 @@ fn write_marker(job: &BuildJob<'_>, names: &PackageNames) -> Result<()> {
     Ok(())
 }
 
-/// Returns the inputs that hold the signing keys and local directories of third-party repositories. The
-/// Nix library gives them names that start with "apt-".
+/// Returns the inputs that hold the signing keys and local directories of third-party repositories. The Nix
+/// code in `lib/` gives them names that start with "apt-".
 fn repository_inputs(job: &BuildJob<'_>) -> BTreeSet<StorePath> {
     job.derivation
         .input_sources

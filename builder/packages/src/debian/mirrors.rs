@@ -55,8 +55,9 @@ impl Mirrors {
         self.mirrors.get_or_init(|| self.find()).as_deref().map_err(Error::clone)
     }
 
-    /// Returns the mirrors to try for the file at `path` in an archive, those with the fewest failures
-    /// first. If no mirror has the right archive, all mirrors are returned.
+    /// Returns the mirrors to try for the file at `path`, those with the fewest failures first. The path
+    /// shows whether the file is in the main archive or in the security archive. If no mirror has that
+    /// archive, all mirrors are returned.
     pub(super) fn for_file(&self, path: &str) -> Result<Vec<&Mirror>> {
         let is_security = path.starts_with("pool/updates/");
         let all = self.all()?;
@@ -89,7 +90,7 @@ impl Mirrors {
         };
         Err(Error::host(problem).hint(
             "set STORE_MIRRORS (or `mirrors` in config.toml) to the URL of a Debian mirror: \
-             the folder that holds dists/ and pool/",
+             the directory that holds dists/ and pool/",
         ))
     }
 }
@@ -130,7 +131,7 @@ fn parse_configured_url(url: &str) -> Result<Mirror> {
     let mirror = Mirror { is_security: url.contains("debian-security"), ..Mirror::new(url) };
     if !(url.contains("://") || url.contains("file:/")) || url.contains(char::is_whitespace) {
         return Err(Error::input(format!("the mirror '{mirror}' is not a URL"))
-            .hint("it starts with http://, https:// or file://, and has %20 for a space"));
+            .hint("start it with http://, https:// or file://, and write a space as %20"));
     }
     Ok(mirror)
 }

@@ -1,5 +1,5 @@
-//! The builtin `debian-gather`, which creates an apt repository from which a machine under test can
-//! install packages without a network.
+//! The built-in builder `debian-gather`, which creates an apt repository from which a machine under test
+//! can install packages without a network.
 
 use std::fs;
 

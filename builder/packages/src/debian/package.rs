@@ -1,4 +1,5 @@
-//! Describes one version of a Debian binary package, as apt's package lists and the lock file have it.
+//! Describes one version of a Debian binary package, as apt's package lists and the lock file `store.lock`
+//! have it.
 //!
 //! Debian's formats consist of *stanzas*: blocks of "Field: value" lines, separated by empty lines.
 
@@ -9,8 +10,9 @@ use serde::{Deserialize, Serialize};
 /// The code name of the only supported Debian release, Debian 13.
 pub(crate) const RELEASE: &str = "trixie";
 
-/// The fields that decide which packages apt installs together. The lock file keeps them, so that apt
-/// can still resolve new packages against a pinned version that the mirror has dropped.
+/// The fields that decide which packages apt installs together. The lock file keeps them, so that apt can
+/// still resolve new packages against a version that the lock file has fixed and that the mirror has since
+/// dropped.
 const RELATION_FIELDS: [&str; 8] = [
     "Essential",
     "Multi-Arch",

@@ -1,11 +1,17 @@
-//! Generates *recipes*: the derivations that download, unpack and install pinned Debian packages.
+//! Generates *recipes*: the derivations that download, unpack and install Debian packages at the versions
+//! that the lock file `store.lock` pins.
 //!
-//! Installing packages does not give the same bytes every time, so recipes are input-addressed. The path
-//! of a root file system follows from the hashes of its packages, and that path goes into the cache keys
-//! of whatever uses it.
+//! A Nix expression asks for packages through *markers*, the small store objects that `pkgs.NAME` and
+//! similar functions evaluate to. A *selection* is everything that the markers in one closure ask for, and
+//! a *group* is the set of names in one marker.
 //!
-//! A root file system has up to four layers, so that similar ones share most of the installation work:
-//! the base system, one widely used group of packages, the other large packages, and all the rest.
+//! Installing packages does not give the same bytes every time, so recipes are input-addressed. The path of
+//! a root file system therefore follows from the hashes of its packages, and that path goes into the cache
+//! keys of whatever uses it.
+//!
+//! A root file system has up to four layers, so that similar root file systems share most of the
+//! installation work: the base system, one widely used group of packages, the other large packages, and all
+//! the rest.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -58,15 +64,16 @@ impl RecipeWriter {
         Self { debian, rootfs_cache: Mutex::default() }
     }
 
-    /// Returns the recipe to realise in place of `resolved`, if that has one of the builders below. The
-    /// Nix library writes such derivations, whose contents depend on the lock file. In each of them, the
-    /// attribute `contents` lists objects whose closure asks for packages.
+    /// Returns the recipe to build in place of the derivation `resolved`, if that derivation has one of the
+    /// builders below. The Nix code in `lib/` writes such derivations as placeholders, because their real
+    /// inputs depend on the lock file. In each of them, the attribute `contents` lists objects whose
+    /// closure asks for packages.
     ///
     /// | Builder | The recipe builds |
     /// |---|---|
     /// | `debian-root` | A root file system with those packages, and the debconf answers in `selections` |
     /// | `debian-tree` | The unpacked files of those packages, of the ones that `packages` names, and of their dependencies. It keeps only packages whose names start with a word of `only` |
-    /// | `debian-available` | An apt repository from which those packages can be installed |
+    /// | `debian-available` | An apt repository from which those packages can be installed. `beside` lists everything else that the same machine can install |
     pub(crate) fn replacement(
         &self,
         resolved: &Derivation,
@@ -128,7 +135,8 @@ impl RecipeWriter {
     /// Generates the layers of a root file system, and returns the recipe of the top one.
     fn add_layers(&self, selection: &PackageSelection) -> Result<Recipe> {
         let names = selection.names();
-        // This is resolved before the base system, so that an error names what the user has asked for.
+        // The selection is resolved before the base system, so that an error names what the user has asked
+        // for.
         let packages = self.packages_to_download(&names, selection)?;
         if selection.is_empty() {
             return self.add_layer(None, &packages, selection);
@@ -267,7 +275,7 @@ impl RecipeWriter {
                 if let Some(&(chosen_is_fallback, chosen_digest)) = chosen.get(&file_name) {
                     if chosen_is_fallback == is_fallback && chosen_digest != digest {
                         return Err(Error::input(format!(
-                            "'{name}' is rebuilt in two ways, and a root can have only one"
+                            "'{name}' is rebuilt in two ways, and a root file system can have only one"
                         )));
                     }
                     let replaces_fallback = chosen_is_fallback && !is_fallback;
@@ -298,8 +306,8 @@ impl RecipeWriter {
     /// Returns the packages that a machine has to download in order to install `selection`.
     ///
     /// A local package in `selection` may depend on a local package in `alongside`, which is everything
-    /// that the machine can install. Those are added to the resolution only if it fails without them, or
-    /// if the lock file already pins it with them.
+    /// that the machine can install. The packages in `alongside` are passed to apt only if `selection`
+    /// cannot be resolved without them, or if the lock file already pins `selection` together with them.
     fn repository_packages(
         &self,
         selection: &PackageSelection,
@@ -483,7 +491,7 @@ fn new_derivation(name: &str, builtin: &str, output: DerivationOutput) -> Deriva
     }
 }
 
-/// Removes from `packages` those of which `others` has the very same file.
+/// Removes from `packages` each package that `others` has with the same hash.
 fn without(mut packages: PackageMap, others: &PackageMap) -> PackageMap {
     packages.retain(|name, package| {
         others.get(name).is_none_or(|other| other.sha256 != package.sha256)

@@ -1,8 +1,9 @@
 //! Third-party apt repositories: validates their descriptions, and downloads their package lists.
 //!
-//! The store object for a package from such a repository carries the repository's description. So a
-//! repository is used for exactly the root file systems that ask for one of its packages. In those, each
-//! of its packages replaces Debian's package of the same name.
+//! In Nix, a package from such a repository is a small store object that holds its name and the
+//! repository's description. So a repository is used for exactly the root file systems that ask for one of
+//! its packages. In those root file systems, each package of the repository replaces Debian's package of
+//! the same name.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,11 +23,12 @@ const CACHE_DIRECTORY: &str = "apt-repositories";
 /// How long a cached package list is good enough for saying which package names exist.
 pub(super) const MAX_LIST_AGE: Duration = Duration::from_secs(6 * 3600);
 
-/// Repositories, each after its position in the user's list. An earlier one takes precedence.
+/// Pairs of a position in the user's list and the repository at that position. An earlier repository takes
+/// precedence.
 pub(super) type Repositories = BTreeSet<(usize, AptRepository)>;
 
-/// The description of a repository, as the Nix library writes it in JSON. That JSON is hashed for the
-/// repository's ID, so the names and the order of the fields must not change.
+/// The description of a repository, as the Nix code in `lib/` writes it in JSON. That JSON is hashed for
+/// the repository's ID, so the names and the order of the fields must not change.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct AptRepository {
     /// A URL, or the store path of a directory.
@@ -40,8 +42,7 @@ pub(super) struct AptRepository {
 /// Parses and validates a JSON list of repositories.
 pub(super) fn parse_list(json: &str) -> Result<Repositories> {
     let repositories: Vec<AptRepository> = serde_json::from_str(json).map_err(|cause| {
-        Error::input(format!("the repositories are not described right: {cause}"))
-            .with_source(cause)
+        Error::input(format!("the list of repositories is invalid: {cause}")).with_source(cause)
     })?;
     for repository in &repositories {
         repository.validate()?;
@@ -94,7 +95,7 @@ fn host_path(store: &Store, object: &StorePath) -> Result<PathBuf> {
     store.info(object)?;
     let path = DeferredObjects::new(store).readable_path(object)?;
     if path.is_symlink() {
-        return Err(Error::input(format!("{object} is a link; name what it leads to")));
+        return Err(Error::input(format!("{object} is a link; name its target instead")));
     }
     Ok(path)
 }
@@ -114,12 +115,14 @@ impl AptRepository {
             return Err(Error::input(
                 "a repository's URL has a password, which the store would keep",
             )
-            .hint("put it into the host's /etc/apt/auth.conf.d"));
+            .hint("put the password into the host's /etc/apt/auth.conf.d"));
         }
         for word in [url, suite].into_iter().chain(components) {
             if word.is_empty() || word.contains(|c: char| c.is_whitespace() || "#[]\"".contains(c))
             {
-                return Err(Error::input(format!("a repository cannot have '{word}' in its line")));
+                return Err(Error::input(format!(
+                    "a repository cannot have '{word}' as its URL, suite or component"
+                )));
             }
         }
         if !["http://", "https://", "file:/", "/nix/store/"]
@@ -127,13 +130,13 @@ impl AptRepository {
             .any(|prefix| url.starts_with(prefix))
         {
             return Err(Error::input(format!("the repository '{url}' is not a URL")).hint(
-                "it starts with http://, https:// or file://; a folder is a path, without quotes",
+                "start it with http://, https:// or file://, or write a directory as a Nix path, without quotes",
             ));
         }
         Ok(())
     }
 
-    /// Returns the stanzas of the repository's packages, from the cache if the cached list is fresh.
+    /// Returns the repository's package list in apt's format, from the cache if the cached list is fresh.
     fn package_list(&self, context: &SourceContext, max_age: Duration) -> Result<String> {
         let cache_directory = context.store.cache_path(CACHE_DIRECTORY);
         let cached_list = cache_directory.join(self.id());
@@ -181,7 +184,7 @@ impl AptRepository {
             if apt::is_signature_error(&error) {
                 error
                     .with_category(ErrorCategory::Input)
-                    .hint("its `key` has to be the one that it is signed with")
+                    .hint("the repository's `key` has to be the one that it is signed with")
             } else {
                 error.hint("check its url, its suite and its components")
             }

@@ -19,7 +19,8 @@ pub(crate) struct PackageSelection {
     pub(super) groups: BTreeSet<PackageNames>,
     /// The markers that hold the user's own packages.
     pub(super) local_markers: BTreeSet<StorePath>,
-    /// The markers that hold rebuilt packages. Which of those are needed is not known yet.
+    /// The markers that hold rebuilt packages. A rebuilt package is one that `pkgs.fromSource` has
+    /// compiled. Which of these packages are needed is not known yet.
     pub(super) rebuilt_markers: BTreeSet<StorePath>,
     /// The rebuilt packages that turned out to be needed: each file name, with the marker that holds it.
     /// Filling this in empties `rebuilt_markers`.
@@ -55,8 +56,8 @@ impl PackageSelection {
         self.groups.iter().flatten().cloned().collect()
     }
 
-    /// Returns the group to install in a lower layer, which other root file systems can then share. That
-    /// is the largest group with several names, such as the compilers that every build has.
+    /// Returns the group to install in a lower layer, which other root file systems can then share. This is
+    /// the largest group with several names, such as the compilers that every build has.
     pub(super) fn shareable_group(&self) -> Option<&PackageNames> {
         if self.is_single_group() {
             return None;
@@ -130,8 +131,8 @@ impl<'a> SelectionCache<'a> {
     ) -> Result<()> {
         let Some(json) = marker::read_repositories(self.store, object)? else { return Ok(()) };
         let Some(deriver) = deriver else { return Ok(()) };
-        // A sandboxed build has no network. So a list that such a build has written is ignored, or else
-        // the build could make the host's apt contact any server.
+        // A sandboxed build has no network. A list that such a build has written is therefore ignored,
+        // because otherwise the build could make the host's apt contact any server.
         if let Ok(derivation) = self.store.read_derivation(deriver)
             && !derivation.builder.starts_with(BUILDER_PREFIX)
         {

@@ -1,4 +1,4 @@
-//! Describes a Debian source package, as apt's source lists and the lock file have it.
+//! Describes a Debian source package, as apt's source lists and the lock file `store.lock` have it.
 //!
 //! `pkgs.fromSource` rebuilds a package from these files. Its build dependencies are reduced here to a
 //! plain set of package names, for a build on amd64 that runs no tests.
@@ -20,7 +20,7 @@ pub struct SourcePackage {
     pub independent: bool,
     /// The packages that a build needs. Each alternative or virtual dependency is one real package here.
     pub build_depends: PackageNames,
-    /// The further packages that building its architecture-independent binary packages needs.
+    /// The further packages that are needed to build its architecture-independent binary packages.
     pub build_depends_indep: PackageNames,
     pub files: Vec<SourceFile>,
 }
@@ -88,8 +88,9 @@ impl SourcePackage {
     }
 }
 
-/// Picks, among the `versions` of a source package, the one that the first possible of `binaries` was
-/// built from. If none matches, it picks the last version.
+/// Picks one of the `versions` of a source package. It goes through `binaries` in order, and takes the
+/// first version from which one of them was built. If there is no such version, it takes the last of
+/// `versions`.
 pub(super) fn choose_version<'a>(
     mut versions: Vec<SourcePackage>,
     binaries: impl Iterator<Item = &'a BinaryPackage>,

@@ -1,4 +1,5 @@
-//! The builtin `debian-unpack`, which extracts the files of Debian packages without installing them.
+//! The built-in builder `debian-unpack`, which extracts the files of Debian packages without installing
+//! them.
 
 use store_builder::{Activity, BuildJob, Builtin, ProgressTask, Verdict};
 use store_core::{Derivation, Result};

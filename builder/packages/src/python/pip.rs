@@ -1,8 +1,9 @@
 //! Runs Debian's pip on the host, to resolve requirements and to download files.
 //!
-//! pip runs with the same Python as builds and guests, so it chooses files that work for them. It runs
-//! outside any sandbox, where it finds the user's `pip.conf`, `.netrc`, proxies and certificates. That is
-//! why it is started through `run_pip.py`, which keeps it from running any package's code.
+//! pip runs with the same Python as builds and test machines, so it chooses files that work there. It runs
+//! outside any sandbox, where it finds the user's `pip.conf`, `.netrc`, proxies and certificates. Because
+//! there is no sandbox, pip is started through `run_pip.py`, which keeps it from running any package's
+//! code.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};

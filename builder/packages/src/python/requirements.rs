@@ -1,7 +1,8 @@
 //! Reads pip's requirements, just far enough to separate *what* is required from *where* it is downloaded.
 //!
-//! What is required goes into the lock file, and identifies the pin there. Index options and URLs may
-//! hold credentials, so they stay in memory, and no error message quotes a line.
+//! What is required goes into the lock file `store.lock`, where it is the key under which the chosen files
+//! are recorded. Index options and URLs may hold credentials, so they stay in memory, and no error message
+//! quotes a line.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -174,8 +175,8 @@ impl Requirements {
                 self.add_file(&file, is_constraints)?;
             }
             _ if names_source_tree(&line) => {
-                return Err(line_error("a folder or a repository cannot be pinned by its hash")
-                    .hint("name a wheel of it, which `pip wheel` makes, or build it with pkgs.mkDerivation"));
+                return Err(line_error("a directory or a repository cannot be pinned by its hash")
+                    .hint("make a wheel with `pip wheel` and name that file, or build the project with pkgs.mkDerivation"));
             }
             _ => {
                 self.lock_lines.insert(self.lock_line(&line, origin.is_constraints));

@@ -2,8 +2,9 @@
 
 The arguments are those of `pip download`. The first line of standard input is JSON, which may have
 the text of the `requirements`. If it also has a `file`, only that file is fetched. Otherwise the
-requirements are resolved, and whenever pip needs the metadata of a source archive, this script
-prints the archive's name and path and reads the metadata, which `store` gets in a sandbox.
+requirements are resolved. Whenever pip then needs the metadata of a source archive, this script
+prints the archive's name and path. `store` extracts the metadata in a sandbox, and sends it back
+on standard input.
 
 pip has no public interface for either job, so this relies on the pip version in Debian's release.
 """
@@ -107,7 +108,7 @@ def read_distribution(requirement: InstallRequirement, *_: object) -> BaseDistri
 
 
 def refuse_project(*_: object, **__: object) -> NoReturn:
-    raise InstallationError("a folder or a repository cannot be pinned by its hash")
+    raise InstallationError("a directory or a repository cannot be pinned by its hash")
 
 
 def leave_packed(*_: object) -> None:
@@ -115,7 +116,7 @@ def leave_packed(*_: object) -> None:
 
 
 def replace(owner: object, name: str, replacement: object) -> None:
-    """Fails if pip has no such function, since pip would then do the step in its own way."""
+    """Replaces one of pip's functions. Fails if it is missing, as pip could then run a package."""
     getattr(owner, name)
     setattr(owner, name, replacement)
 

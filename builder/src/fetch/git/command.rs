@@ -15,8 +15,8 @@ use store_core::{Context, Error, Result};
 /// The mode that Git lists for a submodule.
 pub(super) const SUBMODULE_MODE: &str = "160000";
 
-/// Variables that select a repository. They are removed because Git sets them when it runs a hook, and
-/// this program may be running in one.
+/// Variables that select a repository. They are removed because Git sets them when it runs a hook, and this
+/// program may be running in a hook.
 const REPOSITORY_VARIABLES: [&str; 7] = [
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
     "GIT_COMMON_DIR",
@@ -102,8 +102,8 @@ impl Git {
         self.number(&["rev-list", "-1", "--timestamp", "--end-of-options", rev, "--"])
     }
 
-    /// Returns the URL of each submodule, by its path. `source` is the option of `git config` that
-    /// selects the `.gitmodules` file, with its value.
+    /// Returns the URL of each submodule, by its path. `source` tells `git config` where `.gitmodules` is:
+    /// `["--file", PATH]` or `["--blob", OBJECT]`.
     pub(super) fn submodule_urls(&self, source: [&str; 2]) -> Result<BTreeMap<PathBuf, String>> {
         let args = ["config", "-z", source[0], source[1], "--get-regexp", r"^submodule\."];
         let text = self.optional_text(&args)?.unwrap_or_default();
@@ -118,8 +118,8 @@ impl Git {
         Ok(urls)
     }
 
-    /// Returns which of `paths` have the attribute `export-ignore`. Each path comes with whether it is a
-    /// directory. The attribute files are read from `index`, or else from the repository's own index.
+    /// Returns which of `paths` have the attribute `export-ignore`. The Boolean beside each path is true
+    /// for a directory. The attribute files are read from `index`, or else from the repository's own index.
     pub(super) fn export_ignored<'a>(
         &self,
         paths: impl Iterator<Item = (&'a Path, bool)>,

@@ -49,7 +49,8 @@ impl Fetcher {
                 })
             })
             .collect();
-        // Nix does not find the attributes of an annotated tag's commit, unless there is a work tree.
+        // If `rev` is an annotated tag, Nix applies `export-ignore` only in a work tree. The result has to
+        // be the same as Nix's.
         if request.export_ignore
             && (matches!(location, GitLocation::WorkTree(_))
                 || git.text(&["cat-file", "-t", rev])? != "tag")
@@ -161,8 +162,8 @@ fn write_files(
     result
 }
 
-/// Returns the location of the submodule whose URL in `.gitmodules` is `url`. A remote repository may
-/// not name a local one, which would let it copy the host's files into the store.
+/// Returns the location of the submodule whose URL in `.gitmodules` is `url`. A remote repository may not
+/// name a local repository, because it could then copy the host's files into the store.
 fn submodule_location(parent: &GitLocation, parent_git: &Git, url: &str) -> Result<GitLocation> {
     let absolute_url = if url.starts_with("./") || url.starts_with("../") {
         let parent_url = match parent {
@@ -180,7 +181,7 @@ fn submodule_location(parent: &GitLocation, parent_git: &Git, url: &str) -> Resu
     let is_remote = matches!(&location, GitLocation::Remote(url) if !url.starts_with("file:"));
     if matches!(parent, GitLocation::Remote(_)) && !is_remote {
         return Err(Error::input(format!(
-            "a remote repository may not name the local one at {}",
+            "a remote repository may not name the local repository {} as a submodule",
             redact_credentials(&absolute_url)
         )));
     }

@@ -57,12 +57,14 @@ impl Fetcher {
             return if git.has_commit(rev)? { Ok(git) } else { Err(missing_error()) };
         }
         let (mirror, _lock) = self.open_mirror(location, shallow)?;
-        // An interrupted fetch can leave a commit without its files. This command fails in that case.
+        // An interrupted fetch can leave a commit without its files. `check_objects` fails for such a
+        // commit.
         let check_objects = ["rev-list", "--quiet", "--objects", rev, "--not", "--all", "--"];
         if mirror.has_commit(rev)? && mirror.bytes(&check_objects).is_ok() {
             return Ok(mirror);
         }
-        // Some servers do not serve a commit by its hash. The refs that may contain it are fetched then.
+        // Some servers do not serve a commit by its hash. In that case, the refs that may contain the
+        // commit are fetched.
         if let Err(first_error) = self.fetch_ref(&mirror, location, rev, shallow) {
             let fallback = if all_refs {
                 self.git_fetch(&mirror, location, "+refs/*:refs/all/*", shallow)

@@ -126,12 +126,12 @@ fn a_decompression_bomb_is_rejected() {
     header.set_cksum();
     let [start, zeros] = [&header.as_bytes()[..], &vec![0; 16 << 20]]
         .map(|bytes| zstd::encode_all(bytes, 1).unwrap());
-    let (_folder, deb) =
+    let (_directory, deb) =
         write_temporary(&package("data.tar.zst", &[start, zeros.repeat(256)].concat()));
     let error = validate(&deb).unwrap_err();
     assert!(error.message.contains("it expands past its limit"), "{error}");
 
-    let (_folder, deb) =
+    let (_directory, deb) =
         write_temporary(&package(DATA_MEMBER, &tar(&[(Regular, "empty", ""); 300])));
     let error =
         validate_within(&deb, &ExpansionBudget { limit: 1 << 20, used: Cell::new(0) }).unwrap_err();
