@@ -164,6 +164,6 @@ pub fn reseed() -> Result<AgentCommand> {
 }
 
 /// Converts a sandbox's error into a host error, keeping its hint.
-fn sandbox_error(error: store_sandbox::Error) -> Error {
+fn sandbox_error(error: store_sandbox::SandboxError) -> Error {
     Error { hint: error.hint(), ..Error::host(&error) }.with_source(error)
 }

@@ -1,5 +1,8 @@
-//! The client for a binary cache. A binary cache is a set of named files in Nix's layout, which may be in
-//! a local directory, on an HTTP server or in an S3 bucket.
+//! The client for a binary cache. A binary cache is a set of named files in Nix's layout, which may be in a
+//! local directory, on an HTTP server or in an S3 bucket.
+//!
+//! Besides Nix's narinfos and NARs, a cache holds two kinds of signed JSON file. A *result* names the
+//! outputs that belong to a cache key. A *failure history* lists the failures of one test or command.
 
 mod directory;
 mod http;
@@ -10,7 +13,9 @@ use std::fmt::Display;
 use std::io::Read;
 use std::time::Duration;
 
-use store_core::{Context, Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath};
+use store_core::{
+    CancellationToken, Context, Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath,
+};
 use url::{Position, Url};
 
 use self::minimum_rate::MinimumRateReader;
@@ -33,7 +38,7 @@ pub struct BinaryCache {
 
 /// Reads and writes the files of one kind of binary cache. Names are relative to the top of the cache.
 trait Transport: Send + Sync {
-    fn get(&self, name: &str) -> Result<GetResponse>;
+    fn get(&self, name: &str, cancellation: &CancellationToken) -> Result<GetResponse>;
     /// Writes a file atomically, so that no reader sees a part of it.
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()>;
 }
@@ -41,7 +46,7 @@ trait Transport: Send + Sync {
 enum GetResponse {
     Found(Box<dyn Read>),
     Missing,
-    /// Access is denied. A bucket that the user may not list also answers this for a missing file.
+    /// Access is denied. S3 also denies access to a missing file, if the user may not list the bucket.
     Forbidden(Error),
 }
 
@@ -61,7 +66,7 @@ impl BinaryCache {
             }
             // A slash in the credentials ends the authority, which leaves the `@` in the path.
             "http" | "https" if url[Position::BeforePath..].contains('@') => {
-                return Err(invalid(&"a slash in a token is written %2F"));
+                return Err(invalid(&"write a slash in the token or password as %2F"));
             }
             "http" | "https" => Box::new(http::HttpTransport::new(&url)),
             "s3" => Box::new(s3::S3Transport::new(&url)?),
@@ -84,7 +89,7 @@ impl BinaryCache {
     /// Returns whether the cache has its [`CACHE_INFO_FILE`], which the first push writes. Fails if the
     /// cache cannot be read, or if it is for another store directory.
     pub(crate) fn is_initialised(&self) -> Result<bool> {
-        let bytes = match self.transport.get(CACHE_INFO_FILE)? {
+        let bytes = match self.transport.get(CACHE_INFO_FILE, &CancellationToken::new())? {
             GetResponse::Found(body) => {
                 read_document(CACHE_INFO_FILE, MinimumRateReader::new(body))?
             }
@@ -94,13 +99,19 @@ impl BinaryCache {
         let text = String::from_utf8_lossy(&bytes);
         match text.lines().find_map(|line| line.strip_prefix("StoreDir:")).map(str::trim) {
             None | Some(STORE_DIR) => Ok(true),
-            Some(other) => Err(Error::input(format!("it is for {other:.100}, not {STORE_DIR}"))),
+            Some(other) => Err(Error::input(format!(
+                "it is for {other:.100}, not for the store directory {STORE_DIR}"
+            ))),
         }
     }
 
     /// Opens a file of the cache. Returns `None` if the file is missing.
-    pub(crate) fn get(&self, name: &str) -> Result<Option<Box<dyn Read>>> {
-        Ok(match self.transport.get(name)? {
+    pub(crate) fn get(
+        &self,
+        name: &str,
+        cancellation: &CancellationToken,
+    ) -> Result<Option<Box<dyn Read>>> {
+        Ok(match self.transport.get(name, cancellation)? {
             GetResponse::Found(body) if self.is_local => Some(body),
             GetResponse::Found(body) => Some(Box::new(MinimumRateReader::new(body))),
             GetResponse::Missing | GetResponse::Forbidden(_) => None,
@@ -137,10 +148,10 @@ impl BinaryCache {
         parse: fn(&[u8]) -> Result<T, String>,
         matches_name: impl FnOnce(&T) -> bool,
     ) -> Result<Option<T>> {
-        let Some(body) = self.get(name)? else { return Ok(None) };
+        let Some(body) = self.get(name, &CancellationToken::new())? else { return Ok(None) };
         match parse(&read_document(name, body)?) {
             Ok(document) if matches_name(&document) => Ok(Some(document)),
-            Ok(_) => Err(Error::failure(format!("{name} describes something else"))),
+            Ok(_) => Err(Error::failure(format!("the contents of {name} do not match its name"))),
             Err(problem) => Err(Error::failure(format!("{name} is damaged: {problem}"))),
         }
     }

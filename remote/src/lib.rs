@@ -6,6 +6,7 @@
 //! - [`Cluster`] runs builds and tests through Bazel's Remote Execution API, and [`run_worker`] is the part
 //!   that runs on the cluster's workers.
 //!
+//! A *cached result* says which store objects a build, a test or a command has produced from given inputs.
 //! This crate knows nothing about the Nix language.
 
 mod cache;
@@ -24,20 +25,19 @@ mod substitute;
 #[cfg(test)]
 mod test_support;
 
-use std::error::Error;
-use std::iter;
 use std::sync::LazyLock;
 
 pub use cache::BinaryCache;
 pub use default_key::DefaultKey;
-pub use execution::{ClientIdentity, Cluster, ClusterSettings, cancel_all_actions, run_worker};
+pub use execution::{Cluster, ClusterSettings, cancel_all_actions, run_worker};
 pub use keys::{PublicKey, SecretKey};
 pub use push::{PushOptions, PushSummary, push};
 use rayon::prelude::*;
 pub use serve::{AccessTokens, CacheServer, ServerSettings, default_token_file};
+pub use store_http::ClientIdentity;
 pub use substitute::Substituters;
 
-/// A request mostly waits for the network, so more requests run at once than there are cores.
+/// A request mostly waits for the network, so this limit does not depend on the number of cores.
 const MAX_PARALLEL_REQUESTS: usize = 16;
 
 /// Calls `work` on several items at a time, and returns the results in order. Once a call has failed, no
@@ -54,17 +54,4 @@ fn map_in_parallel<T: Sync, R: Send, E: Send>(
         return items.iter().map(work).collect();
     }
     POOL.install(|| items.par_iter().with_max_len(1).map(&work).collect())
-}
-
-/// Sets the process's default cryptography provider, which the S3 and gRPC clients use for TLS.
-fn install_crypto_provider() {
-    // An error only means that a provider is installed already.
-    #[expect(deprecated, reason = "the successor of ring, aws-lc, takes minutes to compile")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
-/// Returns the message of the last error in a chain of sources. For the errors of network libraries, that
-/// message is the one that says what happened.
-fn root_cause_message(error: &(dyn Error + 'static)) -> String {
-    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use store_core::Store;
-use store_fuse::{Exporter, Mount};
+use store_fuse::{Exporter, FuseMount};
 
 use crate::error::Result;
 use crate::object_arguments::resolve_objects;
@@ -37,12 +37,12 @@ pub(crate) fn run(arguments: &MountArguments, settings: &GlobalSettings) -> Resu
     } else {
         exporter.objects_view(store.closure(&objects)?)
     };
-    let mount = Mount::new(view, &arguments.directory)?;
+    let mount = FuseMount::new(view, &arguments.directory)?;
     terminal::eprint(&format!(
         "mounted at {}; press Ctrl-C to unmount",
         arguments.directory.display()
     ));
-    // The user may also unmount the file system with another program. `Mount` has no event for
+    // The user may also unmount the file system with another program. `FuseMount` has no event for
     // that, so this polls.
     while signals.pending().next().is_none() && mount.is_mounted() {
         thread::sleep(POLL_INTERVAL);

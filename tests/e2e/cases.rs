@@ -152,7 +152,7 @@ fn a_failed_test_script_skips_all_cases_and_an_invalid_case_runs_nothing() {
     let failure = &project.store(&["vm", "--json"]).json()["failure"];
     assert_eq!((&failure["place"], &failure["lineInStep"]), (&"default.nix:3".into(), &1.into()));
     for (cases, problem) in [
-        (r#"cases."a/b" = "pass";"#, "its name is that of a folder"),
+        (r#"cases."a/b" = "pass";"#, "its name has to be valid for a directory"),
         ("cases.a = [ ];", "the case 'a' has no steps"),
         (r#"cases.a = { steps = "pass"; timout = 1; };"#, "did you mean 'timeout'?"),
     ] {
@@ -183,7 +183,7 @@ fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
     let reads_random_bytes = "print('!setup'); name = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
                   with subtest(name): pass";
     for (script, reason) in [
-        (starts_thread, "a thread of the script's"),
+        (starts_thread, "a thread that the script started"),
         (reads_random_bytes, "it asked something new"),
     ] {
         let run = script_only(script, cases).store(&["vm"]).succeeds();

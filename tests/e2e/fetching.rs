@@ -204,8 +204,8 @@ fn unpacking_stays_inside_the_target_directory_and_the_size_limit() {
         (tar(&[(Regular, "a/../../new", "")]), "leads out of it"),
         (tar(&[(Symlink, "a", outside), (Regular, "a/new", "")]), "'a' is a link or file"),
         (tar(&[(Symlink, "a", outside), (Link, "b", "a/kept")]), "not an earlier file"),
-        (tar(&[(Regular, "a/b", ""), (Symlink, "a", outside)]), "both a folder and a file"),
-        (tar(&[(Fifo, "a", "")]), "not a file, a folder or a link"),
+        (tar(&[(Regular, "a/b", ""), (Symlink, "a", outside)]), "both a directory and a file"),
+        (tar(&[(Fifo, "a", "")]), "not a file, a directory or a link"),
         (tar(&[(Regular, "a", "text")])[..514].to_vec(), "cut short"),
         (huge.as_bytes().to_vec(), "limit of 1024 MiB"),
     ] {

@@ -229,7 +229,7 @@ fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
     let requires = format!("Requires-Dist: old @ {project_url}\n");
     project.write("index/sly-1.0-py3-none-any.whl", wheel("sly", "1.0", &requires, ""));
     store(&["lock", r#"pkgs.pythonEnv { requirements = [ "sly" ]; }"#])
-        .fails(2, &["a folder or a repository cannot be pinned"]);
+        .fails(2, &["a directory or a repository cannot be pinned"]);
 }
 
 #[test]

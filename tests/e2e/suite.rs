@@ -209,7 +209,7 @@ fn every_input_type_accepts_every_kind_of_literal() {
         let run = project.suite(&[bits]).succeeds();
         assert_eq!(project.column("Returncode"), [0, -6], "{bits}");
         assert!(
-            run.stderr.contains("test-2.xml has an input that is no value of its type"),
+            run.stderr.contains("test-2.xml has an input that is not a valid value of its type"),
             "{}",
             run.stderr
         );

@@ -1,9 +1,8 @@
 //! The errors of remote execution, and their messages for the user.
 
 use store_core::{Error, ErrorKind};
+use store_http::{HttpError, HttpErrorKind};
 use tonic::{Code, Status};
-
-use crate::root_cause_message;
 
 /// Why one attempt to run an action has produced no result.
 pub(super) enum AttemptError {
@@ -27,18 +26,21 @@ impl From<Error> for AttemptError {
 
 /// Converts a gRPC status to an error, with a hint where the cause is likely to be a missing flag.
 pub(super) fn describe_status(status: &Status) -> Error {
-    let message = match std::error::Error::source(status) {
-        Some(cause) => root_cause_message(cause),
+    let connection_error = HttpError::find_in(status);
+    let message = match connection_error {
+        Some(cause) => cause.to_string(),
         None => format!("{:?}: {:.500}", status.code(), status.message()),
     };
-    // tonic has no code for a rejected certificate, so only the TLS library's message shows it.
-    let is_about_certificate = message.contains("certificate");
+    let is_about_certificate =
+        connection_error.is_some_and(|cause| cause.kind() == HttpErrorKind::Certificate);
     let error = Error::host(message).with_source(status.clone());
     match status.code() {
         Code::Unauthenticated | Code::PermissionDenied => {
             error.hint("give credentials with --remote-header")
         }
-        Code::Unimplemented => error.hint("it has to offer execution, and not only a cache"),
+        Code::Unimplemented => {
+            error.hint("the server has to offer remote execution, and not only a cache")
+        }
         _ if is_about_certificate => error
             .with_kind(ErrorKind::Certificate)
             .hint("to trust a private certificate authority, give --remote-ca"),
@@ -46,7 +48,7 @@ pub(super) fn describe_status(status: &Status) -> Error {
     }
 }
 
-/// Returns the error for an action that has reached its timeout.
+/// Returns the error for a build or test that has reached its timeout. The caller says what "it" is.
 pub(super) fn timeout_error() -> Error {
     Error::failure("it has run into the cluster's limit on time")
         .with_kind(ErrorKind::TimedOut)

@@ -3,7 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// How to reach a cluster, and how it is to run actions.
+use store_http::ClientIdentity;
+
+/// How to reach a cluster, and how it is to run actions. An action is one build or test, as the cluster
+/// sees it.
 #[derive(Clone, Default)]
 pub struct ClusterSettings {
     /// The address, as `grpcs://HOST:PORT`, `grpc://HOST:PORT` or `unix:PATH`.
@@ -21,11 +24,4 @@ pub struct ClusterSettings {
     pub worker_store: Option<String>,
     /// How long each action may run. The default is the cluster's own limit.
     pub timeout: Option<Duration>,
-}
-
-/// The PEM files of a TLS client certificate.
-#[derive(Clone)]
-pub struct ClientIdentity {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use store_agent::{Command, Event, Input, Request, receive, send};
+use store_agent::{AgentCommand, Event, CommandInput, AgentRequest, receive, send};
 
 use crate::support::{ChildGuard, Peer, time};
 
@@ -42,15 +42,15 @@ impl Guest {
         let _qemu = ChildGuard(qemu.spawn().unwrap());
         let mut guest = Self { agent: BufReader::new(listener.accept().unwrap().0), _qemu };
         assert_eq!(receive::<Event>(&mut guest.agent).unwrap(), Event::Hello);
-        guest.call_agent(Command::EnterRoot { shows_layers: false });
-        guest.call_agent(Command::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
+        guest.call_agent(AgentCommand::EnterRoot { shows_layers: false });
+        guest.call_agent(AgentCommand::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
         guest
     }
 
     /// Runs shell commands that have to succeed, and returns their total time. The guest's page
     /// cache is dropped before each command.
     pub(crate) fn time(&mut self, lines: &[String]) -> Duration {
-        let command = |line: &str| Command::Execute { line: line.into(), input: Input::Nothing };
+        let command = |line: &str| AgentCommand::Execute { line: line.into(), input: CommandInput::Nothing };
         let drop_caches =
             "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0";
         let mut total = Duration::ZERO;
@@ -64,8 +64,8 @@ impl Guest {
     }
 
     /// Sends a command to the agent and waits for it to finish. Panics if the command fails.
-    fn call_agent(&mut self, command: Command) {
-        let request = Request { id: 0, command };
+    fn call_agent(&mut self, command: AgentCommand) {
+        let request = AgentRequest { id: 0, command };
         let mut output = Vec::new();
         send(self.agent.get_mut(), &request).unwrap();
         loop {

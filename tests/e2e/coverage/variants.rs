@@ -54,7 +54,7 @@ fn a_variant_in_an_imported_module_applies_to_the_specs_own_packages() {
 fn unknown_packages_and_invalid_variants_are_rejected() {
     let project = sample_project();
     let suggestions =
-        ["no package here is called 'libwrod'", "your own: app, libword", "mean 'libword'?"];
+        ["uses no package called 'libwrod'", "your own: app, libword", "mean 'libword'?"];
     project.store(&["vm", "--coverage", "libwrod"]).fails(2, &suggestions);
     project.store(&["vm", "--replace", "libwrod=null"]).fails(2, &suggestions);
     project

@@ -15,7 +15,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use store_agent::tracking::{Change, ChangeSet, Subject, TrackingRequest};
-use store_agent::{Command, Input};
+use store_agent::{AgentCommand, CommandInput};
 use store_builder::{BuildJob, log_tail};
 use store_core::{Error, Result};
 use store_driver::{AgentResponse, MachinePool, PoolSnapshot, RunningMachines};
@@ -431,7 +431,7 @@ impl<'a> MachineRunner<'a> {
 
     /// Sends a request to the agent's change tracker.
     fn track(&self, request: TrackingRequest) -> Result<AgentResponse> {
-        let response = self.send(Command::Track(request), AGENT_TIMEOUT)?;
+        let response = self.send(AgentCommand::Track(request), AGENT_TIMEOUT)?;
         if response.status.is_none() {
             return Err(Error::failure("the machine does not answer"));
         }
@@ -440,10 +440,10 @@ impl<'a> MachineRunner<'a> {
 
     /// Runs a shell command in the machine.
     fn execute(&self, line: String, timeout: Duration) -> Result<AgentResponse> {
-        self.send(Command::Execute { line, input: Input::Nothing }, timeout)
+        self.send(AgentCommand::Execute { line, input: CommandInput::Nothing }, timeout)
     }
 
-    fn send(&self, command: Command, timeout: Duration) -> Result<AgentResponse> {
+    fn send(&self, command: AgentCommand, timeout: Duration) -> Result<AgentResponse> {
         self.job.check_cancelled()?;
         self.machines.as_ref().expect("the machines are running").request(
             MACHINE_NAME,

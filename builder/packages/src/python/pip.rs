@@ -1,8 +1,9 @@
 //! Runs Debian's pip on the host, to resolve requirements and to download files.
 //!
-//! pip runs with the same Python as builds and guests, so it chooses files that work for them. It runs
-//! outside any sandbox, where it finds the user's `pip.conf`, `.netrc`, proxies and certificates. That is
-//! why it is started through `run_pip.py`, which keeps it from running any package's code.
+//! pip runs with the same Python as builds and test machines, so it chooses files that work there. It runs
+//! outside any sandbox, where it finds the user's `pip.conf`, `.netrc`, proxies and certificates. Because
+//! there is no sandbox, pip is started through `run_pip.py`, which keeps it from running any package's
+//! code.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
@@ -118,7 +119,7 @@ impl Pip {
         let status = child.wait().context("run pip")?;
         served?;
         if !status.success() {
-            return Err(Error::input(format!("pip has failed:{}", log_tail(&messages))));
+            return Err(Error::input(format!("pip has failed:{}", log_tail(&messages))).with_kind(store_builder::error_kind_in_log(&messages)));
         }
         fs::read_dir(&destination)
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
