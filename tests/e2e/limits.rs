@@ -150,7 +150,9 @@ fn logs_stream_on_request_and_are_kept() {
     project
         .store(&["log", &uncached_build("never")])
         .fails(2, &["there is no log", "not been built"]);
-    project.store(&["log", "nosuch"]).fails(2, &["there is no file, directory or variable 'nosuch'"]);
+    project
+        .store(&["log", "nosuch"])
+        .fails(2, &["there is no file, directory or variable 'nosuch'"]);
 }
 
 #[test]

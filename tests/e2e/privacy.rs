@@ -168,8 +168,8 @@ fn a_release_is_made_from_tracked_files_only() {
     }
     // This fake `cargo` avoids a release build. Its program embeds `lib/`, as the real binary does.
     let cargo = r#"#!/bin/sh
-        mkdir -p "${CARGO_TARGET_DIR:=target}/dist"
-        echo "echo store 1 # $(cat lib/*)" | install /dev/stdin "$CARGO_TARGET_DIR/dist/store""#;
+        mkdir -p "${CARGO_TARGET_DIR:=target}/release"
+        echo "echo store 1 # $(cat lib/*)" | install /dev/stdin "$CARGO_TARGET_DIR/release/store""#;
     project.write("../bin/cargo", cargo).write("../bin/strip", "#!/bin/sh");
     project.shell(r#"chmod +x ~/bin/*; tar -xf "$(PATH=~/bin:$PATH scripts/release)" -C ~"#);
     // Five tracked files are copied into the archive, and the program embeds the sixth.

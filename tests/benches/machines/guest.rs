@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use store_agent::{AgentCommand, Event, CommandInput, AgentRequest, receive, send};
+use store_agent::{AgentCommand, AgentRequest, CommandInput, Event, receive, send};
 
 use crate::support::{ChildGuard, Peer, time};
 
@@ -50,7 +50,8 @@ impl Guest {
     /// Runs shell commands that have to succeed, and returns their total time. The guest's page
     /// cache is dropped before each command.
     pub(crate) fn time(&mut self, lines: &[String]) -> Duration {
-        let command = |line: &str| AgentCommand::Execute { line: line.into(), input: CommandInput::Nothing };
+        let command =
+            |line: &str| AgentCommand::Execute { line: line.into(), input: CommandInput::Nothing };
         let drop_caches =
             "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0";
         let mut total = Duration::ZERO;

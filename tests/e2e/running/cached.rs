@@ -153,8 +153,7 @@ fn inputs_are_hashed_after_stdin_ends_and_merged_streams_keep_their_order() {
     // then `store` has hashed `f` once.
     let fill_pipe = "head -c 2M /dev/zero";
     project.shell(&format!("echo old >f; {fill_pipe} | {cat}"));
-    // `store` hashes its inputs again if the first hash is more than 250 ms old.
-    let edit_late = format!("({fill_pipe}; sleep 0.3; echo new >f) | {cat}");
+    let edit_late = format!("({fill_pipe}; echo new >f) | {cat}");
     assert_eq!(project.shell(&edit_late), "new\n");
     let both = format!("{store} sh -c 'for i in 1 2; do echo o$i; echo e$i >&2; done' 2>&1");
     assert_eq!(project.shell(&format!("{both}; {both}")), "o1\ne1\no2\ne2\n".repeat(2));

@@ -106,9 +106,11 @@ fn run_with_cache(
     let cache = cache_for(&digests);
     let builder = services.builder()?;
     cache.download_failures(builder);
+    // The program that wrote the standard input may also have changed an input, just before it ended.
+    let are_digests_recent = || !invocation.reads_stdin && hashed_at.elapsed() < MAX_DIGEST_AGE;
     if !request.rerun
         && let Some(result) = cache.look_up(builder)?
-        && (hashed_at.elapsed() < MAX_DIGEST_AGE || hash_inputs()?.digests == digests)
+        && (are_digests_recent() || hash_inputs()?.digests == digests)
     {
         return Ok(run.replay(&result)?);
     }

@@ -119,7 +119,8 @@ impl Pip {
         let status = child.wait().context("run pip")?;
         served?;
         if !status.success() {
-            return Err(Error::input(format!("pip has failed:{}", log_tail(&messages))).with_kind(store_builder::error_kind_in_log(&messages)));
+            return Err(Error::input(format!("pip has failed:{}", log_tail(&messages)))
+                .with_kind(store_builder::error_kind_in_log(&messages)));
         }
         fs::read_dir(&destination)
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
