@@ -200,12 +200,12 @@ impl Agent {
             }
             AgentCommand::AddNeighbours(neighbours) => network::add_neighbours(&neighbours)?,
             AgentCommand::SetEnvironment(variables) => {
-                *self.environment.lock().unwrap() = variables
+                *self.environment.lock().unwrap() = variables;
             }
             AgentCommand::Configure { setup, first } => configure::apply(self, *setup, first)?,
             AgentCommand::StartSystemd { only } => match startup::start_systemd(self, id, only)? {},
             AgentCommand::FinishEarlyBoot(services) => {
-                startup::finish_early(self, &services, request)?
+                startup::finish_early(self, &services, request)?;
             }
             AgentCommand::StartServices { changed, reload } => {
                 startup::start_services(&changed, reload)?;
@@ -216,12 +216,12 @@ impl Agent {
                 }
             }
             AgentCommand::Connect { hosts, port } => {
-                streams::connect(self, id, &hosts, port, request)?
+                streams::connect(self, id, &hosts, port, request)?;
             }
             AgentCommand::Read(from) => streams::read(self, id, &*self.find_request(from)?)?,
             AgentCommand::Write { to, bytes } => self.find_request(to)?.write(&bytes)?,
             AgentCommand::Resize(other, window) => {
-                streams::resize(&*self.find_request(other)?, window)?
+                streams::resize(&*self.find_request(other)?, window)?;
             }
             AgentCommand::Wait(condition) => waits::wait(self, &condition, request)?,
             AgentCommand::Job(name, action) => self.jobs.control_job(self, &name, action)?,
