@@ -31,7 +31,7 @@ pub(crate) struct RunArguments {
     /// Give the command a writable copy of this file or directory; with --cache, `-` names standard input
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
-    /// Copy this file or directory out of the sandbox afterwards; if the command fails, no --input is overwritten
+    /// Copy this file or directory out of the sandbox afterwards; if the command has failed, files that would overwrite an --input are left out
     #[arg(long = "output", value_name = "PATH")]
     outputs: Vec<PathBuf>,
     /// Set the environment variable K to V; without V, pass on the variable's current value

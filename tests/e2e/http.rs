@@ -2,11 +2,11 @@
 //! Every server and proxy runs on loopback.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use rustix::process::Signal;
 
-use crate::support::{Daemon, Project, Run, Server, free_port, nonce};
+use crate::support::{Daemon, Project, Run, Server, UnpackedPackage, free_port, nonce};
 
 /// A store path that no cache has.
 const ABSENT_OBJECT: &str = "/nix/store/00000000000000000000000000000000-absent";
@@ -36,6 +36,8 @@ struct Squid {
 impl Squid {
     /// Like a default installation, the proxy allows CONNECT to only one port, that of `https_server`.
     fn start(project: &Project, https_server: &Server) -> Self {
+        static SQUID: LazyLock<UnpackedPackage> =
+            LazyLock::new(|| UnpackedPackage::new("squid", "squid"));
         let port = free_port();
         let https_port = https_server.url.rsplit(':').next().unwrap();
         let config: [&str; _] = [
@@ -53,9 +55,16 @@ impl Squid {
             "pid_filename none",
             "pinger_enable off",
             "shutdown_lifetime 0 seconds",
+            // By default, these settings name files that only an installed Squid has.
+            "mime_table /dev/null",
+            "icon_directory /",
+            "error_directory /",
+            "err_page_stylesheet /dev/null",
+            "unlinkd_program /bin/true",
+            "logfile_daemon /bin/true",
         ];
         project.write("squid.conf", config.join("\n") + "\n");
-        let mut command = project.program("/usr/sbin/squid");
+        let mut command = SQUID.command(project, "usr/sbin/squid");
         // The service name keeps this Squid's shared memory apart from that of any other.
         command.args(["-N", "-d", "1", "-n", &format!("test{port}"), "-f", "squid.conf"]);
         let daemon = Daemon::start(&mut command, project.path("squid.log")).listening(port);

@@ -13,6 +13,7 @@ mod peers;
 mod server;
 mod terminal;
 mod tracer;
+mod unpacked;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -31,6 +32,7 @@ pub(crate) use self::peers::{Daemon, free_port, third_party_program};
 pub(crate) use self::server::{Server, tls_settings};
 pub(crate) use self::terminal::Terminal;
 pub(crate) use self::tracer::kill_at_syscall;
+pub(crate) use self::unpacked::UnpackedPackage;
 
 /// The path of the `store` binary under test.
 pub(crate) const STORE: &str = env!("CARGO_BIN_EXE_store");

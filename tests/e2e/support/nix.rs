@@ -4,11 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::Project;
+use super::{Project, UnpackedPackage};
 
-/// The expression that unpacks Nix and its libraries. It must match the one in `packages.nix`.
-const NIX_TREE_EXPRESSION: &str =
-    r#"(import <store/pkgs/debian.nix>).tree { name = "nix"; packages = "nix-bin"; }"#;
 /// The contents of `NIX_CONFIG`. Nix builds nothing in these tests, and uses only loopback.
 const NIX_CONFIG: &str = "build-users-group =
 experimental-features = nix-command ca-derivations
@@ -19,14 +16,9 @@ download-attempts = 1";
 impl Project {
     /// Prepares to run one of Nix's programs, on a private Nix store under [`Self::nix_root`].
     pub(crate) fn nix(&self, program: &str) -> Command {
-        static NIX_TREE: LazyLock<PathBuf> = LazyLock::new(|| {
-            let run =
-                Project::with_packages().store(&["build", "--no-link", "-E", NIX_TREE_EXPRESSION]);
-            run.succeeds().stdout.trim_end().into()
-        });
-        let libraries = NIX_TREE.join("usr/lib/x86_64-linux-gnu");
-        let mut command = self.program(libraries.join("ld-linux-x86-64.so.2"));
-        command.arg("--library-path").arg(libraries).arg(NIX_TREE.join("usr/bin").join(program));
+        static NIX: LazyLock<UnpackedPackage> =
+            LazyLock::new(|| UnpackedPackage::new("nix", "nix-bin"));
+        let mut command = NIX.command(self, &format!("usr/bin/{program}"));
         // Keep out the configuration and the state of any Nix that is installed on the host.
         command.env("NIX_CONF_DIR", self.home()).env("NIX_STATE_DIR", self.home().join("state"));
         command.env("NIX_CONFIG", NIX_CONFIG).arg("--store").arg(self.nix_root());

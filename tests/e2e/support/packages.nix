@@ -20,6 +20,7 @@ with pkgs;
   (rootWith [ python3 passwd fping ])
   (rootWith [ postgresql ])
   ((import <store/pkgs/debian.nix>).tree { name = "nix"; packages = "nix-bin"; })
+  ((import <store/pkgs/debian.nix>).tree { name = "squid"; packages = "squid"; })
   ((import <store/pkgs/debian.nix>).tree { name = "pip"; packages = "python3-pip"; })
   (runTest { nodes.machine = { systemd.enable = false; environment.systemPackages = [ (pythonEnv { requirements = [ ]; }) ]; }; testScript = ""; })
   (rootWith [ (pythonEnv { requirements = [ ]; }) ])
