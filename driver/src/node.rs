@@ -144,7 +144,12 @@ impl NetworkNode {
         }
         match end {
             StopReason::HostFault(fault) => {
-                return Err(self.stop_error(&fault).with_category(ErrorCategory::Host));
+                // QEMU reports the cause of a failed disk write only as text.
+                let kind = store_builder::error_kind_in_log(fault.as_bytes());
+                return Err(self
+                    .stop_error(&fault)
+                    .with_category(ErrorCategory::Host)
+                    .with_kind(kind));
             }
             StopReason::Fault(fault) => return Err(self.stop_error(&fault)),
             _ if state.is_shutting_down => {}

@@ -136,6 +136,7 @@ impl SpecTest {
                 && let Some(case) = &step_failure.case
             {
                 let error = Error::new(failure.error.category, &step_failure.message)
+                    .with_kind(failure.error.kind)
                     .during(format!("testing {}/{case} failed", report.name));
                 errors.push(with_location(error, step_failure));
             }

@@ -148,15 +148,26 @@ impl HttpClient {
                 Ok(response) if is_transient_status(response.status().as_u16()) => {
                     backoff.next_pause(requested_pause(response.headers()))
                 }
-                Err(error) if error.kind() == HttpErrorKind::ConnectionLost => {
-                    backoff.next_pause(None)
-                }
+                Err(error) if self.is_worth_a_retry(&request, error) => backoff.next_pause(None),
                 _ => None,
             };
             let Some(pause) = pause else { return result.map_err(|error| route.describe(error)) };
             // This releases the connection for the length of the pause.
             drop(result);
             tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// Whether a request that has got no response should be repeated. If a server cannot be reached, a
+    /// download fails at once, so that the caller can try another mirror. Uploads and requests for
+    /// credentials have no other server to try.
+    fn is_worth_a_retry(&self, request: &RepeatableRequest<'_>, error: &HttpError) -> bool {
+        match error.kind() {
+            HttpErrorKind::ConnectionLost => true,
+            HttpErrorKind::TimedOut | HttpErrorKind::Other => {
+                self.is_upload(request) || self.fetches_credentials
+            }
+            _ => false,
         }
     }
 
@@ -177,24 +188,26 @@ impl HttpClient {
 
         let mut upload = pin!(supply_body(sender.clone(), request.body, timeout));
         let mut pending_response = pin!(route.http1_pool()?.execute(outgoing));
-        let mut response = tokio::select! {
+        let (mut response, is_upload_complete) = tokio::select! {
             biased;
             uploaded = &mut upload => {
-                uploaded?;
+                let is_complete = uploaded?;
                 let response = tokio::time::timeout(timeout, pending_response).await;
-                response.map_err(|_| HttpError::timed_out())??
+                (response.map_err(|_| HttpError::timed_out())??, is_complete)
             }
             early_response = &mut pending_response => {
                 let response = early_response?;
                 // A refusal ends the upload, but a server that has accepted it still needs the rest.
-                if response.status().is_success() {
-                    upload.await?;
-                }
-                response
+                let is_complete = response.status().is_success() && upload.await?;
+                (response, is_complete)
             }
         };
 
         let status = response.status();
+        if status.is_success() && !is_upload_complete {
+            let message = "the server closed the connection before the end of the upload";
+            return Err(HttpError::new(HttpErrorKind::ConnectionLost, message));
+        }
         let headers = mem::take(response.headers_mut());
         let mut response = Response::new(ResponseBody {
             body: response,
@@ -284,20 +297,20 @@ fn takes_body(method: &Method) -> bool {
     method == Method::PUT || method == Method::POST
 }
 
-/// Passes `body` to the connection in chunks. Fails if the server takes no chunk for `timeout`.
+/// Passes `body` to the connection in chunks. Returns false if the connection has ended before the last
+/// chunk. Fails if the server takes no chunk for `timeout`.
 async fn supply_body(
     connection: mpsc::Sender<Bytes>,
     body: &[u8],
     timeout: Duration,
-) -> Result<(), HttpError> {
+) -> Result<bool, HttpError> {
     for chunk in body.chunks(UPLOAD_CHUNK_SIZE) {
         let sent = tokio::time::timeout(timeout, connection.send(Bytes::copy_from_slice(chunk)));
         if sent.await.map_err(|_| HttpError::timed_out())?.is_err() {
-            // The connection has ended. The result of the request says why.
-            break;
+            return Ok(false);
         }
     }
-    Ok(())
+    Ok(true)
 }
 
 #[cfg(test)]

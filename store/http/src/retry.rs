@@ -1,8 +1,4 @@
-//! Decides whether a failed HTTP request is repeated, and after what pause.
-//!
-//! Only a server that was reached, and that reported a passing problem or dropped the connection, is asked
-//! again. A refused connection, an unknown host or a timeout fails at once, so that the caller can move on
-//! to another mirror or cache.
+//! Decides how often a failed HTTP request is repeated, and after what pauses.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};

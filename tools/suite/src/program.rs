@@ -16,7 +16,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use store_builder::{log_tail, materialise, sandbox_error};
+use store_builder::{error_kind_in_log, log_tail, materialise, sandbox_error};
 use store_core::{Context, Error, HashedFiles, Result, ScratchDirectory, Store, StorePath, files};
 use store_coverage::{GcovGoalKind, GcovGoals, PointSet};
 use store_sandbox::{Mount, Sandbox, SandboxLimits, SandboxRootfs};
@@ -253,8 +253,10 @@ impl SandboxedGcc<'_> {
         if gcc.spawn().map_err(sandbox_error)?.wait().success() {
             return Ok(());
         }
-        let messages = log_tail(&self.read("log")?);
-        Err(Error::input(format!("{} does not compile:{messages}", self.options.program.display())))
+        let messages = self.read("log")?;
+        let program = self.options.program.display();
+        let error = Error::input(format!("{program} does not compile:{}", log_tail(&messages)));
+        Err(error.with_kind(error_kind_in_log(&messages)))
     }
 
     /// Reads a file in the working directory.

@@ -14,6 +14,7 @@ use std::{env, fs};
 
 use bstr::ByteSlice;
 use rustix::process::{Signal, set_parent_process_death_signal};
+use store_builder::error_kind_in_log;
 use store_core::{Context, Error, ErrorKind, Result, ScratchDirectory, Store, files};
 
 use super::control::LocalPackages;
@@ -353,7 +354,7 @@ fn run(command: &mut Command) -> Result<String> {
     if lines.is_empty() {
         return Err(Error::host(format!("apt: {}", output.status)));
     }
-    Err(Error::host(lines.join("\n  ")))
+    Err(Error::host(lines.join("\n  ")).with_kind(error_kind_in_log(&output.stderr)))
 }
 
 #[cfg(test)]

@@ -67,6 +67,9 @@ impl Builtin for DownloadDeb {
             job.check_cancelled()?;
             if let Err(error) = download(mirror, file, &target, size, job.cancellation()) {
                 job.check_cancelled()?;
+                if error.kind == ErrorKind::DiskFull {
+                    return Err(error);
+                }
                 is_missing |= error.kind == ErrorKind::NotFound;
                 problems += &format!("\n  {}", error.message);
             } else {
@@ -112,6 +115,7 @@ pub(super) fn find_working_mirror(debian: &DebianSource) -> Result<String> {
     for mirror in debian.mirrors.for_file(&file)? {
         match download(mirror, &file, &target, MAX_RELEASE_FILE_SIZE, &CancellationToken::new()) {
             Ok(()) => return Ok(mirror.to_string()),
+            Err(error) if error.kind == ErrorKind::DiskFull => return Err(error),
             Err(error) => problems.push(error.message),
         }
     }

@@ -209,6 +209,9 @@ fn first_working_mirror<'m>(
     let mut hint = MIRROR_HINT;
     for mirror in mirrors {
         let Err(error) = download(mirror) else { return Ok(mirror) };
+        if error.kind == ErrorKind::DiskFull {
+            return Err(error);
+        }
         mirror.record_failure();
         problems += &format!("\n  {}", mirror.redact(&error.message));
         if error.kind == ErrorKind::Signature {

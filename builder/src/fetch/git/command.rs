@@ -12,6 +12,8 @@ use std::process::{Child, Command, Output, Stdio};
 use bstr::ByteSlice;
 use store_core::{Context, Error, Result};
 
+use crate::log::error_kind_in_log;
+
 /// The mode that Git lists for a submodule.
 pub(super) const SUBMODULE_MODE: &str = "160000";
 
@@ -221,5 +223,6 @@ fn stdout_or_error(output: Output) -> Result<Vec<u8>> {
     let text = output.stderr.to_str_lossy();
     let lines: Vec<_> =
         text.trim().lines().map(|line| line.trim_start_matches("fatal: ")).collect();
-    Err(Error::input(format!("git says: {}", lines.join("\n  "))))
+    let error = Error::input(format!("git says: {}", lines.join("\n  ")));
+    Err(error.with_kind(error_kind_in_log(&output.stderr)))
 }

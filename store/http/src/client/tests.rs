@@ -147,6 +147,33 @@ fn an_upload_is_repeated_whole_and_is_not_redirected() {
 }
 
 #[test]
+fn an_upload_fails_if_the_server_accepts_it_without_reading_it() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        let mut stream = BufReader::new(listener.accept().unwrap().0);
+        while stream.read_line(&mut String::new()).unwrap() > "\r\n".len() {}
+        stream.get_mut().write_all(response("200").as_bytes()).unwrap();
+        // This gives the client time to see the response before the connection is reset.
+        io::copy(&mut stream.take(8 << 20), &mut io::sink()).unwrap();
+    });
+    // The short limit on pauses rules out retries.
+    let client = HttpClient::with_timeout(Duration::from_millis(1));
+    assert!(client.put(&url, "text/plain", &vec![0; 64 << 20]).is_err());
+}
+
+#[test]
+fn only_requests_without_another_server_are_retried_after_a_timeout() {
+    let request =
+        |method| RepeatableRequest::with_password(method, "http://127.0.0.1", &[]).unwrap();
+    let client = HttpClient::default();
+    let timeout = HttpError::timed_out();
+    assert!(!client.is_worth_a_retry(&request(Method::GET), &timeout));
+    assert!(client.is_worth_a_retry(&request(Method::PUT), &timeout));
+    assert!(client.for_credentials().is_worth_a_retry(&request(Method::GET), &timeout));
+}
+
+#[test]
 fn credentials_follow_a_redirect_only_within_one_server() {
     let other = ScriptedServer::start([response("200")]);
     let away = format!("302\r\nLocation: {}", other.url);
