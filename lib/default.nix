@@ -1,6 +1,8 @@
 # The entry point of the Nix library: `import <store> { }` returns the package set, `pkgs`.
+# `repositories` adds apt repositories, `variants` builds packages in another way (such as with a
+# sanitizer), and `replacements` swaps packages for others; see test/options.nix.
 let
-  # Every import without settings shares this set, so that it is evaluated only once.
+  # Every import without these arguments shares this set, so that it is evaluated only once.
   defaultPkgs = import ./pkgs { };
 in
 {

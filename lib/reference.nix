@@ -9,6 +9,7 @@ let
     set: name:
     let
       position = builtins.unsafeGetAttrPos name set;
+      # This library is built into `store`, whose evaluator sees it in the directory "/<store>".
       file = ./. + lib.removePrefix "/<store>" position.file;
       lines = lib.splitString "\n" (builtins.readFile file);
       commentLinesAbove =
@@ -44,6 +45,7 @@ let
       functions = import file lib;
     in
     "\n### ${title}\n" + describeFunctions "lib." functions (lib.attrNames functions);
+  # `pkgs.__helpers` lists the names in `pkgs` that are defined in pkgs/default.nix, not by Debian.
   helperNames = lib.filter (name: !lib.hasPrefix "__" name && name != "pkgs") pkgs.__helpers;
 in
 ''

@@ -1,4 +1,5 @@
-# The root file system in which `store suite` compiles a C program and runs its tests.
+# The root file system in which `store suite` compiles a C program and runs it on the inputs of a
+# test suite. It is Debian's base system, plus the packages that `debian.group` names.
 let
   debian = import ./pkgs/debian.nix;
 in

@@ -23,7 +23,8 @@ let
     else
       playbookDirectory;
 
-  # The project may be the user's home directory, so by default only the files that the playbook uses are copied.
+  # The directory `project` may be the user's whole home directory, so by default only the files that
+  # the playbook uses are copied into the store.
   usedFiles = __playbookFiles project ansible.playbook ansible.inventory (
     builtins.unsafeDiscardStringContext (builtins.toJSON ansible.extraVars)
   );
@@ -34,7 +35,8 @@ let
       lib.cleanSource project;
   playbook = findInCopy project copy ansible.playbook;
 
-  # tools/converge sets `$helper` to its script that keeps Ansible loaded, and `$desk` to a scratch directory.
+  # tools/converge sets `$desk` to a scratch directory, and `$helper` to its script that starts Ansible
+  # once and then runs single tasks on request.
   variables = [
     "host=${lib.escapeShellArg ansible.host}"
     "ANSIBLE_HOME=$desk/home"
@@ -63,6 +65,7 @@ in
   ];
   description = {
     name = "Ansible";
+    # Maps store paths to the user's own paths, for reports.
     inherit (playbook) names;
     command = "cd ${lib.escapeShellArg playbook.directory} && ${toString variables} exec /usr/bin/python3 $helper --connection=local ${lib.escapeShellArgs arguments}";
   };

@@ -3,6 +3,8 @@
 # Most of them return `{ path, names }`. `path` is the file's path in the store. `names` maps the store
 # path of the copy to the user's own path for it, so that reports can show the user's paths.
 lib: rec {
+  # Returns one entry of `names`. The builtin `__shown` makes a path relative to the current directory,
+  # if the path is inside it.
   displayName = copy: original: { ${builtins.unsafeDiscardStringContext copy} = __shown original; };
   mergeNames = lib.foldl' (names: copy: names // copy.names) { };
 
@@ -26,7 +28,8 @@ lib: rec {
     else
       copyFile directory;
 
-  # Returns the store path of a copy of `top` that has only the files and directories in `paths`.
+  # Returns the store path of a copy of `top` that has only the files and directories in `paths`,
+  # which are absolute paths as strings.
   copyOnly =
     top: paths:
     let

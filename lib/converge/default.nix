@@ -1,10 +1,13 @@
 # `pkgs.runConverge`, which turns a spec for `store converge` into a derivation. The spec is a set
 # with the options in options.nix. It names a configuration script, which consists of *actions*:
-# shell commands, Puppet resources or Ansible tasks. Building the derivation checks that a
-# configuration script is idempotent and converges, and its output is the report.
+# shell commands, Puppet resources or Ansible tasks. Building the derivation checks that the
+# script is idempotent and converges, and the derivation's output is the report.
+#
+# The builtins whose names start with `__` are defined in eval/host.
 {
   lib,
   pkgs,
+  # See ../pkgs/debian.nix. `debian.builtin` creates a derivation that `store` builds with its own code.
   debian,
 }:
 spec:
@@ -23,6 +26,7 @@ let
   inherit (evaluatedSpec) config;
 
   # A Nix set has no order, so the actions are sorted by their position in the spec's file.
+  # `written` lists the spec's modules before they are merged, so their attributes still have positions.
   writtenActions = lib.foldl' (all: module: all // module.actions or { }) { } evaluatedSpec.written;
   positionOf = name: builtins.unsafeGetAttrPos name writtenActions;
   lineAndColumn = name: [
@@ -125,8 +129,8 @@ let
     flags:
     let
       testName = if config.name == null then flags.name else config.name;
-      # Shell actions can be planned without a machine. Puppet and Ansible have to run on the
-      # machine to list their actions.
+      # `planOnly` (the flag `--plan`) only prints which sequences of actions would run. For shell
+      # actions that needs no machine. Puppet and Ansible have to run on the machine to list their actions.
       needsMachine = tool != null || !flags.planOnly;
       json = builtins.toJSON (
         script

@@ -4,8 +4,9 @@
 # runs restore it instead of repeating the first half. The first half runs before the machine has
 # its users, addresses, units and most of its files. So it can start only systemd's own units, and
 # only those that the machine's configuration does not affect. All other units start in the second
-# half, in their usual order. Editing the machine's configuration therefore repeats the first half
-# only if the edit changes one of the files in `reads`.
+# half, in their usual order. Editing one of the machine's files therefore repeats the first half
+# only if the file is in `reads`, or if the edit changes the chosen units or the installed Debian
+# packages.
 #
 # The result is null if the boot cannot be split.
 {
@@ -107,6 +108,7 @@ if !config.systemd.enable || lib.any changesBootTarget config.boot.kernelParams 
   null
 else
   {
+    # `units` start first. `services` follow, without the targets that they normally require.
     inherit units services;
     # Whether systemd has to reload its configuration before the second half, to run its generators again.
     needsReload =

@@ -32,7 +32,7 @@ let
   variable = types.coercedTo (types.listOf stringOrPath) (lib.concatMapStringsSep ":" (item: "${item}")) (
     types.coercedTo types.int toString stringOrPath
   );
-  # A login sets these three variables for its own user.
+  # Logging in sets these three variables to suit the user, so /etc/profile.d must not override them.
   loginShellVariables = removeAttrs config.environment.variables [
     "PATH"
     "HOME"

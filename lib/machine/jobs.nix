@@ -46,6 +46,7 @@ let
       ]
       // job.environment;
     unitConfig.StartLimitIntervalSec = lib.mkDefault 0;
+    # If a package has a unit of the same name, this unit replaces it instead of extending it.
     replacesPackaged = true;
     serviceConfig = lib.mapAttrs (_: lib.mkDefault) {
       ExecStart = commandLine (
@@ -70,6 +71,8 @@ let
     };
   };
 
+  # An assertion's `where` is the "FILE:LINE" at which the user set the option. The builtin
+  # `__didYouMean` returns a hint that suggests a similar name.
   assertionsFor =
     name: job:
     [

@@ -2,6 +2,7 @@
 {
   config,
   lib,
+  # `nodes` has the configuration of each machine of the test, and `name` is this machine's name in it.
   name,
   nodes,
   options,
@@ -94,6 +95,7 @@ let
     );
 
   existingInterfaces = [ "lo" ] ++ lib.attrNames vlanByInterface ++ lib.attrNames networking.vlans;
+  # An assertion's `where` is the "FILE:LINE" at which the user set the option.
   assertInterfaceExists = evaluatedOption: optionName: interface: {
     inherit (evaluatedOption) where;
     assertion = lib.elem interface existingInterfaces;

@@ -45,7 +45,7 @@ let
     members = listOption types.str "The users who have this group as a supplementary group.";
   };
 
-  # `kind` is "users" or "groups".
+  # `kind` is "users" or "groups". `where` is the "FILE:LINE" at which the option was set.
   assertValidName = kind: name: {
     inherit (options.users.${kind}) where;
     assertion = builtins.match "[[:alpha:]_][[:alnum:]_.-]{0,31}\\$?" name != null;

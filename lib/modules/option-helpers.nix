@@ -30,6 +30,7 @@ rec {
   ipv4 =
     stringMatching "an IPv4 address" "((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
     // {
+      # A type's `hint` returns advice to append to the error about an invalid value.
       hint =
         value:
         lib.optionalString (
@@ -52,7 +53,8 @@ rec {
       "${value}";
 
   # Returns a failing assertion for a `feature` that needs a VM but is used on a container.
-  # `where` is "FILE:LINE" or null, and `limitation` completes the sentence "a container has …".
+  # `where` is the "FILE:LINE" that the error names, or null. `limitation` completes the sentence
+  # "a container has …".
   needsGuest = where: feature: limitation: {
     inherit where;
     assertion = false;
@@ -60,6 +62,7 @@ rec {
   };
 
   # Returns an assertion that fails if the option called `name` is used on a machine without systemd.
+  # `evaluatedOption` is that option's entry in the module argument `options`.
   needsSystemd = config: name: evaluatedOption: isUsed: {
     inherit (evaluatedOption) where;
     assertion = config.systemd.enable || !isUsed;

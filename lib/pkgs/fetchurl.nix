@@ -15,6 +15,7 @@ lib:
   passthru ? { },
 }@arguments:
 let
+  # Throws an error that starts with the "FILE:LINE" of one of the caller's arguments.
   fail =
     message:
     throw "${lib.locate (lib.head (lib.attrNames arguments ++ [ "" ])) arguments "fetchurl"}: ${message}";

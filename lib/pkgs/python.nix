@@ -1,5 +1,5 @@
 # `pkgs.pythonEnv`, which creates a virtual environment of Debian's Python from pip requirements.
-# `store.lock` pins each package to one file, which is a wheel or a source archive.
+# The project's lock file, `store.lock`, pins each package to one wheel or source archive.
 {
   lib,
   debian,
@@ -15,6 +15,7 @@
   nativeBuildInputs ? [ ],
 }:
 let
+  # The unpacked files of pip and its dependencies.
   pip = debian.tree {
     name = "pip";
     packages = "python3-pip";
@@ -64,7 +65,8 @@ let
       }
     '';
 
-  # The pinned files, each as `{ name, file, sha256 }`.
+  # The pinned files, each as `{ name, file, sha256 }`: its name in the store, its file name and its
+  # hash. The builtin `__pythonFiles` reads them from `store.lock`, or else resolves the requirements.
   files =
     if
       lib.isList requirements

@@ -1,11 +1,16 @@
 # `pkgs.runTest`, which turns a spec into a derivation. A spec is the set that describes a test,
-# with the options in options.nix. Each attribute of its `nodes` describes one machine. Building the
-# derivation runs the test, and its output is the test's report.
+# with the options in options.nix. Each attribute of its `nodes` describes one machine, which runs
+# as a guest (a QEMU virtual machine) or as a container. Building the derivation runs the test, and
+# its output is the test's report.
+#
+# The builtins whose names start with `__` are defined in eval/host. Those that are called with
+# `null` ignore their argument.
 {
   lib,
   pkgs,
+  # See ../pkgs/debian.nix. `debian.builtin` creates a derivation that `store` builds with its own code.
   debian,
-  # The `repositories`, `variants` and `replacements` with which `pkgs` was imported.
+  # The `repositories`, `variants` and `replacements` with which `pkgs` was imported; see options.nix.
   settings,
 }@scope:
 spec:
@@ -21,6 +26,7 @@ let
     specialArgs = { inherit pkgs; };
     hint = _: "\nhint: a machine's options belong in nodes.NAME, or in defaults";
   };
+  # `unchecked` is the configuration without the check for unknown options.
   config = evaluatedSpec.unchecked;
 
   # A spec that sets `repositories`, `variants` or `replacements` gets a new package set.
@@ -37,6 +43,7 @@ let
         // lib.optionalAttrs (specSettings ? variants) { variantsLocation = evaluatedSpec.options.variants.where; }
       );
 
+  # Returns the "FILE:LINE" of a node's first definition.
   nodeLocation = name: (lib.head config.nodes.${name}).where;
 
   unknownOptionHint =
@@ -175,7 +182,7 @@ let
       );
     };
 in
-# Forcing `config` reports any unknown option.
+# Forcing `evaluatedSpec.config` reports any unknown option.
 assert builtins.seq evaluatedSpec.config true;
 assert checkUnique "nodeNumber" (name: toString evaluatedNodes.${name}.config.virtualisation.nodeNumber);
 assert checkUnique "name in Python" (lib.replaceStrings [ "-" ] [ "_" ]);
@@ -190,8 +197,8 @@ testDerivation { interactive = false; }
   caseNames = lib.attrNames config.cases;
   inherit (script) caseFiles;
   scriptFile = script.file;
-  # These are the modules that define `cases` and `testScript`. The positions of those attributes let
-  # the command turn a line of Python into a line of the spec.
+  # These are the modules, as written and before merging, that define `cases` and `testScript`. The
+  # positions of those attributes let the command turn a line of Python into a line of the spec.
   casesAt = lib.findFirst (module: module ? cases) { } evaluatedSpec.written;
   scriptAt = lib.findFirst (module: module ? testScript) { } evaluatedSpec.written;
 }

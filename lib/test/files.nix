@@ -105,7 +105,8 @@ let
             content.unit = unit.text;
           };
     in
-    # Aliases come first, because settings that are declared under an alias extend the unit that it names.
+    # The alias links come first. If a unit is also declared under an alias's name, the agent then
+    # finds the link, and writes that unit's settings as a drop-in for the link's target.
     concatMapUnits aliasLinks ++ lib.mapAttrsToList unitFile units ++ concatMapUnits enableLinks;
 
   maskedWithoutScreen = lib.genAttrs [ "getty@tty1.service" "getty-static.service" ] (_: {

@@ -11,6 +11,8 @@ let
   # Nix has no hexadecimal literals, but TOML has.
   parseMac = mac: map (digits: (builtins.fromTOML "n = 0x${digits}").n) (lib.splitString ":" mac);
 
+  # `device` is `{ card = INDEX; }` for an Ethernet card, `{ tagged = …; }` for an 802.1Q interface, or
+  # "present" for an interface that the kernel has already created.
   interface =
     name: device: defaultMac:
     let
@@ -23,7 +25,7 @@ let
       addresses = map addressAndPrefix (settings.ipv4.addresses ++ settings.ipv6.addresses);
     };
   # The default MAC address is 52:54:00:12:VLAN:NODE, as in NixOS tests. The bytes below are in
-  # decimal.
+  # decimal. Here `vlan` is the number of one of the test's virtual networks, not an 802.1Q tag.
   ethernetInterface =
     index: vlan:
     interface "eth${toString (index + 1)}" { card = index; } [

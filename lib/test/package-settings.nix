@@ -1,6 +1,7 @@
 # Reads `repositories`, `variants` and `replacements` from a spec (the Nix file that describes a
 # test) and the modules that it imports. These three options change `pkgs`. So the `store` command
-# reads them first, creates `pkgs` from them, and then calls the spec with that `pkgs`.
+# reads them first, creates `pkgs` from them, and then calls the spec's function again with
+# that `pkgs`.
 spec:
 let
   lib = import ../base;
@@ -16,5 +17,6 @@ let
   };
 in
 {
+  # `unchecked` is the configuration without the check for unknown options.
   inherit (evaluatedSpec.unchecked) repositories variants replacements;
 }

@@ -2,12 +2,13 @@
 # and which machines must have a screen.
 #
 # A case is a named scenario that runs after `testScript`. It consists of pieces of Python, which
-# are called steps.
+# are called steps. A node is one machine of the test. It runs either as a guest (a QEMU virtual
+# machine) or as a container.
 {
   lib,
   pkgs,
   debian,
-  # The evaluated options of the spec, and of each of its machines.
+  # The evaluated options of the spec (the set that describes the test), and of each of its machines.
   config,
   nodes,
   # The "FILE:LINE" at which `cases` is defined, for error messages.
@@ -22,6 +23,7 @@ let
       arguments = { inherit lib nodes pkgs; };
     in
     function (
+      # This builtin is false only for a function whose set pattern lacks `...`.
       if __takesOtherArguments function then
         arguments
       else
@@ -54,7 +56,7 @@ let
   allPython = lib.concatLines ([ text ] ++ lib.concatMap (case: case.steps) cases);
   mentions = pattern: lib.length (builtins.split pattern allPython) > 1;
 
-  # The argument of `extraPythonPackages`: Debian's python3-NAME packages, by NAME.
+  # The option `extraPythonPackages` is a function of this set: Debian's python3-NAME packages, by NAME.
   pythonPackages = lib.genAttrs (map (lib.removePrefix "python3-") (
     lib.filter (lib.hasPrefix "python3-") (lib.attrNames pkgs.debian)
   )) (name: pkgs.debian."python3-${name}");
@@ -67,6 +69,7 @@ let
     debian.packages.python3-pil
     debian.packages.tesseract-ocr
   ];
+  # A probe uses gdb to evaluate an expression in a process that the script has suspended.
   usesProbes =
     if config.enableProbes != null then
       config.enableProbes
@@ -120,6 +123,7 @@ in
   # these searches, a mention in a comment or a string must not count.
   definiteScreenCalls = findCalls withoutStringsAndComments screenMethods;
   hardwareCalls = findCalls withoutStringsAndComments "set_clock|send_monitor_command|wait_for_qmp_event";
-  # Objects other than machines have a method `watch` too, so only a node's own name counts.
+  # A machine's method `watch` traces function calls, which needs a kernel of the machine's own.
+  # Other objects have a method `watch` too, so only a call on the node's own name counts.
   kernelCalls = findCalls withoutStringsAndComments "watch" false;
 }

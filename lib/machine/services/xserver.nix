@@ -77,6 +77,7 @@ in
       };
       systemd.services.display-manager = {
         description = "The X session";
+        # If a package has a unit of the same name, this unit replaces it instead of extending it.
         replacesPackaged = true;
         wantedBy = [ "multi-user.target" ];
         after = [
@@ -85,7 +86,7 @@ in
         ];
         # X finds only the input devices that udev has already processed.
         preStart = "udevadm settle";
-        # The flags turn off screen blanking and key repeat. A slow guest would otherwise repeat typed keys.
+        # The flags turn off screen blanking and key repeat. A slow VM would otherwise repeat typed keys.
         script = "exec xinit /usr/sbin/runuser --login ${
           lib.escapeShellArg (if user == null then "root" else user)
         } --command /etc/X11/store-session -- /usr/lib/xorg/Xorg :0 vt7 -ac -noreset -s 0 -dpms -r";
