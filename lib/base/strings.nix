@@ -39,6 +39,7 @@ lib: rec {
   ];
   splitString =
     separator: text:
+    # `substring 0 0 text` is empty, and gives each piece the string context of `text`.
     map (piece: substring 0 0 text + piece) (
       builtins.filter builtins.isString (builtins.split (escapeRegex separator) text)
     );

@@ -1,6 +1,8 @@
-# Implements the option `downloads` of `store converge`. Machines have no internet access, so a second
-# machine, `server`, serves each URL under its real host name. The module `client` makes the machine
-# under test resolve those names to the server, and trust its TLS certificate.
+# Implements the option `downloads` of `store converge`, the command that tests a configuration script
+# for idempotence. The option maps each URL that the script downloads to a file, or to arguments for
+# `fetchurl`. Machines have no internet access, so a second machine serves each URL under its real host
+# name. The module `server` configures that machine, which is `nodes.downloads`. The module `client` makes
+# the machine under test resolve those host names to the server, and trust the server's TLS certificate.
 {
   lib,
   pkgs,
@@ -54,7 +56,7 @@ in
   server = {
     systemd.enable = false;
     environment.systemPackages = [ pkgs.python3 ];
-    # The program exits once its ports are open, and keeps serving in the background.
+    # downloads.py exits once its ports are open, and leaves a child process that keeps serving.
     boot.postBootCommands = lib.escapeShellArgs [
       "python3"
       "-c"
@@ -67,6 +69,7 @@ in
   client = { nodes, ... }: {
     networking.hosts.${nodes.downloads.networking.primaryIPAddress} = hosts;
     environment.systemPackages = lib.optional hasTls pkgs.ca-certificates;
+    # A boot script runs before any service starts. With `once`, it runs only at the first boot.
     boot.scripts.downloads = lib.mkIf hasTls {
       once = true;
       text = ''

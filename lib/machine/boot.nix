@@ -20,11 +20,14 @@ let
     withDefaultText
     ;
 
+  # A kernel set is recognised by its function `modulesWith`; see ../pkgs/linux.nix.
   kernelSet = types.raw // {
     description = "a set such as pkgs.linuxPackages";
     check = value: value ? modulesWith;
   };
   kernelSetOrPackage = types.coercedTo types.package pkgs.linuxPackagesFor kernelSet;
+  # If `graphics` is null, ../test/manifest.nix decides later whether the machine has a screen and needs
+  # the generic kernel.
   defaultKernel =
     if config.virtualisation.graphics == true then pkgs.linuxPackages_generic else pkgs.linuxPackages;
   bootScript = submoduleOf {
@@ -68,8 +71,8 @@ in
         text = "${config.boot.extraModprobeConfig}\n";
       };
       # The agent (the program that `store` runs in each machine to set it up) sets these values
-      # before systemd starts. This file keeps systemd from overwriting them with the values from a
-      # package.
+      # before systemd starts. zz-store.conf keeps systemd from overwriting them with the values from
+      # a package.
       "sysctl.d/zz-store.conf" = lib.mkIf (sysctls != { }) {
         text = lib.concatLines (lib.mapAttrsToList (name: value: "${name} = ${formatSetting "1" "0" value}") sysctls);
       };

@@ -21,7 +21,8 @@ let
   unitTypes = import ./unit-types.nix;
   debian = import ../pkgs/debian.nix;
 
-  # Every Debian system with systemd has these packages, so test scripts rely on them.
+  # Every Debian system with systemd has these packages, so test scripts rely on them. `debian.group`
+  # bundles them into one layer of the root file system, which machines share.
   systemdPackages = debian.group "systemd" [
     "dbus"
     "dbus-user-session"
@@ -45,7 +46,8 @@ let
   };
   unitOptionNames = lib.attrNames unitTypeByOption ++ [ "units" ];
 
-  # Declares `services`, `sockets` and so on for one service manager. `extra` is added to each declaration.
+  # Declares `services`, `sockets` and so on for one service manager, which the phrase `manager` names in
+  # the descriptions. The attributes of `extra` are added to each declaration.
   unitOptions =
     manager: extra:
     lib.mapAttrs (

@@ -1,6 +1,7 @@
 # Describes each type of systemd unit as `{ options, text }`. `options` declares the unit's options.
-# `text scriptPrefix unit` returns the unit file for their values, where `scriptPrefix` is the start of
-# the paths of the unit's scripts, relative to /etc.
+# `text scriptPrefix unit` returns the unit file, where `unit` has the values of those options, and
+# `scriptPrefix` is the start of the paths of the unit's scripts, relative to /etc. The attribute
+# `scriptFiles` is a helper and not a type.
 let
   lib = import ../base;
   inherit (lib) types;
@@ -73,7 +74,7 @@ let
   };
 in
 {
-  # The user writes the text of the units in `systemd.units`.
+  # An entry of `systemd.units`. It is given as the text of a unit file, so this type has no function `text`.
   unit.options = installOptions // {
     text = linesOption "The contents of the unit file.";
   };

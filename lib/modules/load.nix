@@ -2,7 +2,9 @@
 #
 # Users write a module as a set, a function or a path. This file turns each into
 # `{ key, where, imports, options, config, freeformTypes }`. `key` identifies the module, so that a file
-# that is imported twice is loaded once. `where` is "FILE:LINE", for error messages.
+# that is imported twice is loaded once. `where` is "FILE:LINE", for error messages. It comes from
+# `lib.locate name set fallback`, which returns the position of an attribute, or else `fallback`.
+# `freeformTypes` is a list that holds the module's `freeformType`, if it has one.
 lib:
 let
   inherit (import ./merge.nix lib) showValue;
@@ -19,6 +21,7 @@ let
       missing = lib.filterAttrs (name: hasDefault: !hasDefault && !arguments ? ${name}) formals;
       available = lib.mapAttrs fromModuleArgs missing // arguments;
     in
+    # The builtin `__takesOtherArguments` is false only for a function whose set pattern lacks `...`.
     module (if __takesOtherArguments module then available else builtins.intersectAttrs formals available);
 
   loadModule =

@@ -22,6 +22,7 @@ lib: rec {
       builtins.toJSON value;
 
   # Given definitions whose values are sets, returns for each attribute name the list of its definitions.
+  # `lib.locate name set fallback` returns the "FILE:LINE" of an attribute, or else `fallback`.
   definitionsByName =
     definitions:
     let
@@ -124,6 +125,7 @@ lib: rec {
       throw "${where}: the option '${showPath path}' takes ${type.description}, not ${showValue value}${typeErrorHint type value}";
 
   # Returns a "\nhint: …" line that says how to make the value fit the type, or "" if no fix is obvious.
+  # types.nix describes a type's attributes, such as `itemType`, `alternatives` and `hint`.
   typeErrorHint =
     type: value:
     let

@@ -2,8 +2,11 @@
 #
 # - `description` completes the sentence "the option takes …".
 # - `check value` says whether one value has the type.
-# - `merge path definitions` combines all definitions of an option into its value; see merge.nix.
+# - `merge path definitions` combines all definitions of an option into its value. `path` is the
+#   option's name as a list, and each definition is `{ where, value }`, with `where` as "FILE:LINE".
 # - `hint value`, which is optional, returns a line of advice for a value that fails the check.
+# - `itemType` (of a list), `valueType` (of a set), `alternatives` (of `either`) and `modules` (of a
+#   submodule) say what a compound type is made of, for error hints and the option reference.
 lib:
 let
   inherit (import ./merge.nix lib)
@@ -90,6 +93,7 @@ rec {
     values:
     simpleType "one of ${lib.concatMapStringsSep ", " builtins.toJSON values}" (lib.flip lib.elem values)
     // {
+      # The builtin `__didYouMean wrong names` returns a hint that suggests a similar name.
       hint = value: lib.optionalString (lib.isString value) (__didYouMean value (lib.filter lib.isString values));
     };
   path = mustExist (
@@ -228,7 +232,8 @@ rec {
       prefix: definitions:
       (lib.evalModules {
         inherit prefix;
-        # A definition that is a set only assigns values, so a submodule may have an option called `options`.
+        # In a set without `config`, the attribute `options` sets the submodule's option of that name, and
+        # declares nothing. Moving the set under `config` makes `evalModules` read it that way.
         definitions = map (
           definition:
           if definition.value ? options && !(definition.value ? config) then

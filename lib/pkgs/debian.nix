@@ -1,5 +1,6 @@
 # Functions that represent Debian packages, and file systems made from them, as derivations.
-# These derivations hold only package names. The builder looks up the versions in `store.lock`.
+# These derivations hold only package names. When `store` realises them, it looks up the versions in
+# the lock file, `store.lock`.
 rec {
   # Creates a content-addressed derivation: identical outputs get the same store path.
   contentAddressed =
@@ -35,8 +36,9 @@ rec {
       inherit packages;
     };
 
-  # Returns a set with the value `function name` for the name of each Debian package. That includes
-  # the packages that the lock file pins and that the mirror no longer offers.
+  # Returns a set with the value `function name` for the name of each Debian package. The builtin
+  # `__debianOffered` covers the packages on Debian's mirror, and `__debianWithdrawn` covers those that
+  # the lock file pins and the mirror no longer has.
   forEachPackage = function: __debianOffered function // __debianWithdrawn function;
 
   packages = forEachPackage (
@@ -53,8 +55,8 @@ rec {
   root = name: contents: builtin "debian-root" { inherit name contents; };
 
   # Creates an apt repository with the packages that the string `contents` refers to, and their
-  # dependencies. The string `beside` refers to the user's own packages, which may also satisfy
-  # those dependencies.
+  # dependencies. The string `beside` refers to everything that the same machine has or can install.
+  # The user's own `.deb` files in `beside` may satisfy the dependencies of those in `contents`.
   aptRepository =
     contents: beside:
     builtin "debian-available" {

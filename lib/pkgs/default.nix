@@ -1,7 +1,9 @@
 # `pkgs`, the package set. It has every Debian package under its name, and helpers for building packages
 # and tests. The comment above a helper is its entry in docs/reference/library.md.
 {
+  # Additional apt repositories, whose packages join the set.
   repositories ? [ ],
+  # These two select packages to build in another way, and packages to replace with others.
   variants ? { },
   replacements ? { },
   # ../variants/default.nix explains these two internal arguments.
@@ -28,7 +30,7 @@ let
   };
 
   # A variant is another way to build a package, such as with coverage counters. Passing `lib.const`
-  # as `applyVariants` leaves every package unchanged, which the names below call "plain".
+  # as `applyVariants` leaves every package unchanged. The names below that start with "plain" do that.
   makeStdenvs = applyVariants: import ./stdenv.nix { inherit lib debian applyVariants; };
   plainStdenvs = makeStdenvs lib.const;
   stdenvs = if variantRules.isActive then makeStdenvs variantRules.applyToOwn else plainStdenvs;
@@ -91,6 +93,7 @@ let
           "libtool"
         ]
         // {
+          # `mkDerivation` runs autoreconf if a native input has this attribute.
           regeneratesConfigure = true;
         };
       # Takes a [spec](../guides/tests.md), the set that describes a test's machines and its script,
@@ -104,9 +107,12 @@ let
           ;
       };
       # Takes a set that names a Puppet, Ansible or shell configuration script, and returns a
-      # derivation that checks the script as [`store converge`](../guides/converge.md) does.
+      # derivation that checks the script for idempotence, as [`store converge`](../guides/converge.md) does.
       runConverge = import ../converge { inherit lib pkgs debian; };
+      # Internal: the names of the helpers, from which ../reference.nix generates library.md.
       __helpers = lib.attrNames helpers;
+      # Internal: takes a string of store paths, and returns the variants and replacements to install in
+      # place of their Debian dependencies.
       __substitutesFor = variantRules.substitutesFor plainFromSource;
     };
 

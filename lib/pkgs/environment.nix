@@ -6,6 +6,10 @@ let
   debian = import ./debian.nix;
   pkgs = import ../. { };
 
+  # `__substitutesFor` returns the rebuilt packages that take the place of Debian dependencies for which
+  # the user has selected a variant (such as `asan`) or a replacement. The scripts in setup/ define
+  # `_searchPaths`, the names of the variables, and `_wrappers`, the directory of the compiler wrappers.
+  # The file's last line makes it refer to every package, so that `debian.root` finds them in its closure.
   variables =
     pkgs.runCommand "environment" { nativeBuildInputs = packages ++ pkgs.__substitutesFor (toString packages); }
       ''

@@ -1,5 +1,6 @@
 # Reduces a string to the store paths and output placeholders in it, and keeps its string context.
-# The context alone would not do: the builder installs Debian packages only for paths in a string's text.
+# An empty string with that context would not do: `store` installs Debian packages only for the paths
+# that occur in a string's text.
 lib: text:
 let
   matches = lib.filter lib.isList (

@@ -4,6 +4,8 @@
 # replacement is another package that takes a package's place. Users select packages for both by
 # name, in a test's Nix file or on the command line, and the change applies wherever the package is
 # used.
+#
+# Functions whose names start with `__` are builtins of `store`; see eval/host/src/primitives/.
 {
   lib,
   # The variants that `store` provides, by name; see kinds.nix.
@@ -20,6 +22,7 @@
   pkgsWithout,
 }:
 let
+  # The `variants` and `replacements` that the command line requests. The builtin ignores its argument.
   commandLine = __commandLine null;
 
   # Turns each form in which a user can write a variant into a set with `packages`, `apply` or both.
@@ -68,8 +71,8 @@ let
   );
 
   # In the following functions, `matches name` says whether a name that the user gave selects the package
-  # in question. `__noteAsked` and `__noteMatched` record names, so that the command can report a name
-  # that matched no package. Both return whether their list has any name.
+  # in question. `__noteAsked names` records the names that the user gave, and `__noteMatched names`
+  # records those that selected a package, so that `store` can report the rest. Both return `names != [ ]`.
   variantsSelecting =
     matches:
     lib.filter (variantName: __noteMatched (lib.filter matches packageNamesByVariant.${variantName})) (
@@ -128,8 +131,8 @@ let
   sourceOf = __debianSourceOf;
   isBuiltFrom = source: name: source != null && sourceOf name == source;
 
-  # `package` and `plainPackage` are the same derivation. Overriding `package` calls this function
-  # again, and overriding `plainPackage` does not.
+  # Returns `package` with its selected replacement and variants. `plainPackage` is the same derivation,
+  # but only the `overrideAttrs` of `package` passes its result through `applyToPackage` again.
   applyToPackage =
     matches: package: plainPackage:
     let
@@ -146,7 +149,8 @@ rec {
   # Whether any variant or replacement is selected. If not, the package set skips the functions below.
   isActive = __noteAsked selectedNames;
 
-  # Applies the selected variants and replacements to a package from `mkDerivation`.
+  # Applies the selected variants and replacements to a package from `mkDerivation`. Like
+  # `applyToRebuilt`, it takes `package` and then `plainPackage`.
   applyToOwn =
     package:
     applyToPackage (
@@ -157,13 +161,16 @@ rec {
         (builtins.parseDrvName package.name).name
       ]
     ) package;
-  # Applies the selected variants and replacements to a package from `fromSource`.
+  # Applies the selected variants and replacements to a package from `pkgs.fromSource`, which rebuilds a
+  # Debian package. `package.build` compiles the `.deb` files, and its `pname` names the source package.
   applyToRebuilt =
     package: applyToPackage (name: name == package.build.pname || isBuiltFrom package.build.pname name) package;
 
   # Applies the selected variants and replacements to the Debian package `name`. All packages of one
   # Debian source package change together, because they depend on each other's exact versions.
-  # `rebuild` is `fromSource` without variants.
+  # `rebuild` is `fromSource` without variants. A package that is made of `.deb` files has the function
+  # `withPackages names`, which installs the named files, and the others only in place of a Debian package
+  # that is needed anyway. `asFallback` is a rebuilt package that yields to any other with the same `.deb`.
   applyToDebian =
     rebuild: name: package:
     let
@@ -188,8 +195,10 @@ rec {
   substitutesFor =
     rebuild: contents:
     let
+      # The names of the packages that `contents` is built from: `own` from `mkDerivation`, and `debian`.
       usedNames = __namesIn contents;
       selectedDebianNames = lib.filter (name: !lib.elem name usedNames.own && sourceOf name != null) selectedNames;
+      # The selected source packages of which `usedNames.debian` or their dependencies install some part.
       installedSources = __debianBrought (map sourceOf selectedDebianNames) usedNames.debian;
       substitute =
         name:

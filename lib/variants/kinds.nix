@@ -16,12 +16,14 @@ let
     ${builtins.readFile ./setup.sh}
   '';
   # `extraAttributes package old` returns the attributes that this variant adds to the derivation.
+  # The standard build script sources the file that `__variantSetup` names.
   instrument =
     extraAttributes: package:
     package.overrideAttrs (old: { __variantSetup = setup; } // extraAttributes package old);
 
-  # A sanitizer's variant adds the input `runtime`. That input installs the sanitizer's library wherever the
-  # package runs, and its setup hook links the package's dependants with that library.
+  # A sanitizer's variant adds the input `runtime`. Through that input, the sanitizer's library is
+  # installed wherever the package runs. The input's setup hook links the package's dependants with the
+  # library. `version` is the number in the library's soname.
   sanitizer =
     name: version:
     let
@@ -36,6 +38,8 @@ let
     instrument (_: old: { buildInputs = old.buildInputs or [ ] ++ [ runtime ]; });
 in
 {
+  # `__origins` maps the store path of each source to its path in the user's repository, for the coverage
+  # report. In a rebuilt Debian package, the derivation that compiles the sources is `package.build`.
   coverage = instrument (package: _: { __origins = __sourceOrigins (package.build or package).drvPath; });
   debug = instrument (_: _: { });
   asan = sanitizer "asan" "8";

@@ -38,6 +38,7 @@ let
   };
   hostModule = { name, ... }: {
     options = {
+      # The option reference shows the default as NAME, the host's attribute name in `virtualHosts`.
       hostName = withDefaultText "NAME" (
         option types.str name "The name of the virtual host, for Apache's `ServerName` directive."
       );
@@ -133,6 +134,7 @@ in
     (lib.mkIf cfg.enable {
       environment.systemPackages = [ pkgs.apache2 ] ++ lib.optional cfg.enablePHP pkgs.libapache2-mod-php;
       systemd.services.apache2.aliases = [ "httpd.service" ];
+      # A boot script runs before any unit starts. With `once`, it runs only at the first boot.
       boot.scripts."services.httpd.extraModules" = lib.mkIf (moduleNames != [ ]) {
         text = "a2enmod -q ${lib.escapeShellArgs moduleNames}";
         once = true;

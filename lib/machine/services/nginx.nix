@@ -44,6 +44,7 @@ let
   };
   hostModule = { name, ... }: {
     options = {
+      # The option reference shows the default as NAME, the host's attribute name in `virtualHosts`.
       serverName = withDefaultText "NAME" (
         option types.str name "The name of the virtual host, for nginx's `server_name` directive."
       );
@@ -177,6 +178,7 @@ in
         locations."/nginx_status".extraConfig = "stub_status; allow 127.0.0.1; allow ::1; deny all;";
       };
       environment.etc = {
+        # Debian's nginx.conf includes modules-enabled/ outside the `http` block, and conf.d/ inside it.
         "nginx/modules-enabled/zz-store.conf".text = "${cfg.appendConfig}\n";
         "nginx/conf.d/store.conf".text = lib.concatLines (
           [

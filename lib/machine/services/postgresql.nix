@@ -49,7 +49,8 @@ let
       lib.optionalString (!value) "no" + key
     else
       "${lib.replaceStrings [ "_" ] [ " " ] key} ${if lib.isInt value then toString value else quoteString value}";
-  # psql's \gexec runs the statement that the query returns, so this runs it unless the table has a matching row.
+  # Returns SQL that runs `statement` unless `table` has a row whose `column` is `value`. psql's \gexec
+  # runs the text that a query returns.
   unlessExists =
     table: column: value: statement:
     "SELECT ${quoteString statement} WHERE NOT EXISTS (SELECT FROM ${table} WHERE ${column} = ${quoteString value}) \\gexec";
