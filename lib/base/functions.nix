@@ -61,6 +61,7 @@ lib: rec {
     if missing == [ ] then
       makeOverridable function arguments
     else
+      # `lib.locate` returns the "FILE:LINE" of the argument. The builtin `__didYouMean` suggests similar names.
       throw "${
         lib.locate name formals "callPackage"
       }: there is no package '${name}'${__didYouMean name (builtins.attrNames scope)}";

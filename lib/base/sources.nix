@@ -13,6 +13,7 @@ lib: rec {
       filter ? _: _: true,
     }:
     let
+      # This builtin ignores its argument. It returns a handle to the state that `__gitIgnores` keeps for one copy.
       gitFilter = __newGitFilter null;
       isExcluded =
         path: type:

@@ -1,5 +1,7 @@
 # Declares the options of a spec for `store converge`, which checks that a configuration script is
 # idempotent and converges. A spec is the Nix file that names the script and describes its machine.
+# The script is a Puppet manifest, an Ansible playbook or a set of shell scripts. An action is one
+# Puppet resource, Ansible task or shell script.
 { lib, ... }:
 let
   inherit (lib) types;
@@ -18,7 +20,7 @@ let
     after = listOption types.str "The names of the actions that have to run before this action.";
   };
   ignoreOption =
-    subjects: detail: listOption types.str "Patterns for the ${subjects} that an action may change without failing the check${detail}.";
+    subjects: detail: listOption types.str "Wildcard patterns for the ${subjects} that an action may change without failing the check${detail}.";
 in
 {
   options = {

@@ -3,6 +3,7 @@
 {
   lib,
   pkgs,
+  # The values of the options `puppet.*`; see options.nix.
   puppet,
 }:
 let
@@ -57,6 +58,7 @@ let
       map (copyDirectory (_: _: true)) puppet.modules;
 
   hieraDirectory = dirOf puppet.hiera;
+  # The builtin `__hieraFiles` lists a `hiera.yaml`, its data files, and the keys that decrypt the data.
   hiera = lib.optional (puppet.hiera != null) (
     findInCopy hieraDirectory (copyOnly hieraDirectory (__hieraFiles puppet.hiera)) puppet.hiera
   );
@@ -66,8 +68,10 @@ in
   packages = [ pkgs.puppet-agent ] ++ lib.filter lib.isDerivation puppet.modules;
   description = {
     name = "Puppet";
+    # Maps the store path of each copy to the user's own path, which reports show instead.
     names = mergeNames ([ manifest ] ++ modules ++ hiera);
-    # tools/converge sets `$helper` to its script that keeps Puppet loaded, and `$desk` to a scratch directory.
+    # tools/converge sets `$desk` to a scratch directory, and `$helper` to a Ruby script that keeps Puppet
+    # running, so that resources can be applied one at a time.
     command =
       "exec ruby -r $helper /usr/bin/puppet apply --color=false --vardir=$desk/var --publicdir=$desk/public --ssldir=$desk/ssl --logdir=$desk/logs --rundir=$desk/run "
       + lib.escapeShellArgs (

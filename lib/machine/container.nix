@@ -10,7 +10,9 @@ let
   inherit (import ../modules/option-helpers.nix) needsGuest;
   inherit (config) boot services virtualisation;
 
-  # `limitation` completes the sentence "a container has …".
+  # Returns a failing assertion, which says that the option needs a guest (a QEMU VM). `limitation`
+  # completes the sentence "a container has …". An option's `where` is the "FILE:LINE" at which it was
+  # set, or null if it only has its default.
   refuse =
     optionName: limitation:
     needsGuest (lib.attrByPath (lib.splitString "." optionName) null options).where optionName limitation;

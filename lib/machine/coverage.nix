@@ -1,5 +1,5 @@
-# The option `coverage.objects`, which collects coverage from programs that were instrumented outside
-# the store.
+# The option `coverage.objects`, which collects coverage from programs that were instrumented by a
+# build outside `store`. The spec is the Nix file that describes the test.
 { config, lib, ... }:
 let
   inherit (lib) types;

@@ -7,7 +7,7 @@ in
 {
   options = {
     assertions = listOption types.raw "Conditions on the machine's configuration, each as `{ assertion, message }`. If an assertion is false, the test fails with its message before any machine starts.";
-    warnings = listOption types.str "Messages to print as warnings when the spec is evaluated.";
+    warnings = listOption types.str "Messages to print as warnings when the test is evaluated.";
     _module.args =
       option (types.lazyAttrsOf types.raw) { }
         "Additional arguments that are passed to the machine's modules.";

@@ -1,5 +1,5 @@
 # Speeds up the boot of a machine with systemd, by turning off the parts of Debian's boot that a test
-# does not need. Under emulation, starting any program costs about a third of a second.
+# does not need. In QEMU without KVM, starting any program costs about a third of a second.
 { config, lib, ... }:
 let
   declaresEtc = prefix: lib.any (lib.hasPrefix prefix) (lib.attrNames config.environment.etc);
@@ -13,8 +13,8 @@ let
     "tpm2"
   ];
 
-  # At boot, udev replays the events of only these subsystems, whose devices units and programs wait
-  # for. The other events would only load drivers, and `store` loads those before systemd starts.
+  # At boot, udev replays the events of only these subsystems, because units and programs wait for
+  # their devices. The other events would only load drivers, which `store` loads before systemd starts.
   udevSubsystems = [
     "block"
     "drm"

@@ -1,4 +1,4 @@
-# Options for a machine's virtual hardware, and for whether it is a VM or a container.
+# Options for a machine's virtual hardware, and for whether it is a QEMU VM (a guest) or a container.
 {
   config,
   lib,
@@ -43,6 +43,7 @@ let
 in
 {
   options.virtualisation = {
+    # The builtin `__backend default` returns the value of the flag `--backend`, or else `default`.
     backend = withDefaultText "The value of `--backend`, or else `\"qemu\"`" (
       option
         (types.enum [
@@ -72,6 +73,7 @@ in
 
   config.assertions = [
     {
+      # An option's `where` is the "FILE:LINE" at which it was set, for the error message.
       inherit (options.virtualisation.${if emptyDiskImages == [ ] then "vlans" else "emptyDiskImages"}) where;
       assertion = lib.length vlans + lib.length emptyDiskImages <= 20;
       message = "virtualisation.vlans and virtualisation.emptyDiskImages may have at most 20 entries together";

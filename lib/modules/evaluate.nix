@@ -145,6 +145,8 @@ let
       siblings,
     }:
     let
+      # The builtin `__didYouMean` returns "\nhint: did you mean …" if a name is similar. Otherwise it
+      # returns a hint that lists all the names, or "".
       siblingHint = __didYouMean name siblings;
       sameNameElsewhere = lib.filter (other: other != [ ] && lib.last other == name) (allPaths [ ] options);
       suggestion =

@@ -13,6 +13,8 @@ let
       builtins.toJSON value;
 
   # Returns a phrase such as "null, a string or a path", in which no alternative is repeated.
+  # In types.nix, `either` gives a type its `alternatives`, `listOf` its `itemType`, `attrsOf` its
+  # `valueType`, and `submodule` its `modules`.
   describeType =
     type:
     let

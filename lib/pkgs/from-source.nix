@@ -16,7 +16,8 @@ let
       outputHashAlgo = "sha256";
     };
 
-  # Returns a derivation whose output is a directory with the `.deb` files of a source package.
+  # Returns a derivation whose output is a directory with the `.deb` files of a source package. `source`
+  # comes from the builtin `__debianSource`, and has the package's version, files and build dependencies.
   buildDebs =
     source: arguments:
     let
@@ -67,7 +68,8 @@ let
   # to the package gets the `.deb` files named in `description.packages` installed. Each of the
   # other `.deb` files is installed only in place of Debian's package of the same name, if that
   # package is needed. If two rebuilt packages provide the same `.deb`, the package whose
-  # `isFallback` is false wins.
+  # `isFallback` is false wins. A fallback is a rebuild that ../variants makes by itself, without a
+  # call of `fromSource` by the user. Passing `lib.const` as `applyVariants` applies no variant.
   toPackage =
     applyVariants: description:
     let
@@ -78,12 +80,14 @@ let
           name = "rebuilt-${build.pname}";
           debs = build;
           inherit (description) packages isFallback;
+          # The build's `buildInputs` and `propagatedBuildInputs`, which the package needs at run time.
           runtimeInputs = build.__runtimeInputs;
         }
         // {
           inherit build;
           inherit (build) version;
           pname = lib.head (packages ++ [ build.pname ]);
+          # The names of the variants that have already been applied, separated by spaces.
           __variants = build.__variants or "";
           overrideAttrs = change: withChanges applyVariants { build = build.overrideAttrs change; };
           withPackages = packages: withChanges lib.const { inherit packages; };
@@ -92,9 +96,9 @@ let
     in
     applyVariants package (withChanges lib.const { });
 in
-# `applyVariants` switches a package to the variant (such as a build with coverage counters) or the
-# replacement that the user has selected; see stdenv.nix. `request` is the user's argument: a name,
-# a package or a set.
+# `applyVariants` switches a package to the variant (another build, such as with coverage counters) or
+# the replacement (another package) that the user has selected; see stdenv.nix. `request` is the
+# argument of `fromSource`: a name, a package or a set.
 applyVariants: request:
 let
   arguments =

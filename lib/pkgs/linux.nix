@@ -7,7 +7,10 @@
 let
   cloudKernel = "linux-image-cloud-amd64";
 
-  # Unpacks the files of a kernel's package, without installing the package.
+  # Unpacks the files of a kernel's package, without installing the package. The three cases are a
+  # package of Debian itself, any other `.deb` (local, rebuilt or from another apt repository), and an
+  # ordinary derivation. Dependencies are unpacked too, but `only` limits the unpacking to the packages
+  # whose names start with one of its words.
   filesOf =
     kernel:
     if kernel.builder or "" == "builtin:debian-package" && !kernel ? repositories then
@@ -26,8 +29,8 @@ let
     else
       kernel;
 
-  # kmod is taken from the dependencies of the default kernel, which `store.lock` already pins. So
-  # using kmod adds no entry to that file.
+  # kmod is taken from the dependencies of the default kernel, which the user's lock file
+  # `store.lock` already pins. So using kmod adds no entry to that file.
   kmod = debian.tree {
     name = "kmod";
     packages = [ cloudKernel ];

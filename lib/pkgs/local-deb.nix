@@ -34,9 +34,10 @@ else
   builtins.seq (lib.head debs) (
     debian.builtin "debian-local" (repositoryAttributes // { inherit name debs; })
     // {
-      # If the user lists this package under `replacements`, ../variants calls `withPackages`. The
-      # result also takes the place of a Debian package that is installed only as a dependency of
-      # another.
+      # ../variants calls this if the user's setting `replacements` swaps a Debian package for this
+      # package. The `.deb` files of the names in `packages` are always installed. Each other `.deb`
+      # file is installed only where Debian's package of the same name is needed, as a dependency
+      # for example.
       withPackages = packages: debian.builtin "debian-rebuilt" { inherit name debs packages; };
     }
   )

@@ -1,4 +1,5 @@
-# Reads the setting `repositories`, which lists apt repositories beyond Debian's, and returns their packages.
+# Returns the packages of apt repositories beyond Debian's. `declared` is the user's list of those
+# repositories: the attribute `repositories` of a test, or of the argument of `import <store>`.
 { lib, debian }:
 declared:
 let
@@ -65,6 +66,8 @@ rec {
   # dependencies in the repositories too.
   attributes = lib.optionalAttrs (declared != [ ]) { inherit repositories; };
 
+  # The builtin `__repositoryVersions` maps the name of each package in the repositories to its version.
+  # Each derivation only names a package, which is installed in any build or machine that refers to it.
   packages = lib.mapAttrs (
     name: version:
     debian.builtin "debian-package" (

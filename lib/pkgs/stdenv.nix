@@ -18,6 +18,7 @@ let
   setup = builtins.toFile "setup.sh" (
     lib.concatMapStrings (file: builtins.readFile (./setup + "/${file}")) setupFiles
   );
+  # A build that has a `debian.group` among its inputs gets the listed Debian packages installed.
   toolchain = debian.group "toolchain" [
     "bzip2"
     "g++"
@@ -32,6 +33,7 @@ let
   isDirectory = path: lib.isPath path && builtins.pathExists (toString path + "/");
 
   # `recipe` is what the user passes to `mkDerivation`: a set, or a function from the final set to a set.
+  # `tools` are added to `nativeBuildInputs`. Passing `lib.const` as `applyVariants` applies no variant.
   mkDerivation =
     applyVariants: tools: recipe:
     let
@@ -115,8 +117,11 @@ let
           propagatedBuildInputs = inputs.buildOutputs propagatedInputs;
           propagatedNativeBuildInputs = inputs.buildOutputs (listedIn [ "propagatedNativeBuildInputs" ]);
           nativeBuildInputs = inputs.buildOutputs nativeInputs ++ unpackers ++ tools;
-          # An output with a fixed hash may not refer to other store objects.
+          # The outputs get references to these inputs, even if no file mentions them. The exception is
+          # an output with a fixed hash, which may not refer to other store objects.
           __runtimeInputs = lib.optionals (!arguments ? outputHash) (inputs.runtimeOutputs runtimeInputs);
+          # The inputs' `dev` outputs. They are propagated if the package installs headers, or files for
+          # pkg-config or CMake.
           __developmentInputs = inputs.developmentOutputs runtimeInputs;
         }
       );

@@ -17,12 +17,15 @@ let
   describeObject =
     { path, src }:
     let
+      # The builtin `__repository` ignores its argument. It returns the top of the Git repository that
+      # contains the user's Nix file, or that file's directory if there is no repository.
       directory = if src == null then __repository null else src;
     in
     {
       path = "${path}";
       sources = if lib.isPath directory then copySources directory else "${directory}";
-      # Reports show file names relative to the repository, so they need the directory's path in it.
+      # Reports show file names relative to the repository, so `prefix` is the directory's path
+      # within the repository, which the builtin `__inRepository` returns.
       prefix = if lib.isPath directory then __inRepository directory else ".";
     };
 in

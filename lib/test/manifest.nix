@@ -8,18 +8,19 @@
   name,
   config,
   options,
-  # The "FILE:LINE" at which the node is defined, for error messages.
+  # The "FILE:LINE" at which the machine is defined under `nodes`, for error messages.
   where,
   # The store paths that the test script mentions, as one string. The script may run them on any machine.
   scriptInputs,
-  # The names of the methods that the script calls on this machine and that need a screen, other
-  # virtual hardware, or a kernel of the machine's own.
+  # The names of the methods that the script calls on this machine and that need, respectively, a
+  # screen, a virtual clock or QEMU's monitor, and a kernel of the machine's own.
   screenCalls,
   hardwareCalls,
   kernelCalls,
   # Whether the script is checked before it runs; see the option `skipLint`.
   isLinted,
-  # Rebuilt packages, which are installed wherever Debian's packages of the same names would be.
+  # Debian packages that the user has had rebuilt or replaced. They are installed wherever Debian's
+  # own packages of the same names would be.
   substitutes,
   # Takes a set such as `pkgs.linuxPackages` and a list of packages with extra modules, and returns
   # `{ files, bootImage, modules }`.
@@ -29,7 +30,8 @@ let
   inherit (config) boot environment virtualisation;
   inherit (import ../modules/option-helpers.nix) formatSetting needsGuest;
 
-  # A location inside this library would not help the user, so the node's location replaces it.
+  # A location inside this Nix library, whose paths start with `<store>`, would not help the user, so
+  # the machine's location replaces it.
   throwAt =
     location: message:
     let
@@ -38,11 +40,13 @@ let
     throw "${if isUseless then where else location}: ${name}: ${message}";
   valuesToStrings = lib.mapAttrs (_: value: "${value}");
 
+  # A guest is a QEMU VM, as opposed to a container.
   isGuest = virtualisation.backend == "qemu";
   # This cannot be the default of `virtualisation.graphics`. The script may read any option, so an
   # option that depended on the script's text would be an infinite recursion.
   graphics =
     isGuest && (if virtualisation.graphics == null then screenCalls != [ ] else virtualisation.graphics);
+  # Whether the user has chosen a kernel or extra modules. An option's `where` is null unless it was set.
   hasOwnKernel = options.boot.kernelPackages.where != null || boot.extraModulePackages != [ ];
   kernel =
     if isGuest then
@@ -56,7 +60,8 @@ let
         modules = null;
       };
 
-  # Appends the names of the remaining jobs to `sorted`, so that each follows the jobs in its `after`.
+  # A job is a background process from the option `jobs`. This appends the names of the jobs that are
+  # not yet in `sorted`, so that each follows the jobs in its `after`.
   sortJobs =
     sorted:
     let
@@ -169,8 +174,9 @@ let
     else
       throwAt (failedAssertion.where or (lib.locate "assertion" failedAssertion null)) failedAssertion.message;
 
-  # Converts an entry of `monitoring.deny`. A Debian package is identified by its name, because only
-  # dpkg on the machine knows its files.
+  # Converts an entry of `monitoring.deny`, the programs and libraries whose function calls the
+  # script may not trace. A Debian package is identified by its name, because only dpkg on the machine
+  # knows its files.
   denyPattern =
     entry:
     if entry.builder or null == "builtin:debian-package" then "deb:${entry.pname or entry.name}" else "${entry}";
@@ -220,6 +226,7 @@ checkAssertions {
       guest = forward.guest.port;
       address = if forward.guest.address == "" then null else forward.guest.address;
     }) virtualisation.forwardPorts;
+    # The root file system. It has every Debian package that the store paths in `contents` refer to.
     root = debian.builtin "debian-root" (
       {
         name = "${name}-root";
