@@ -1,5 +1,6 @@
 //! Sets up the sandbox in which a derivation's builder program runs, with the environment variables and
-//! directories that Nix would give it.
+//! directories that Nix would give it. Unlike in Nix, the sandbox's `/` is a read-only Debian
+//! installation, called the *root file system*.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;

@@ -1,6 +1,7 @@
 //! Numbers the lines or the branches of one gcc translation unit, and says which of them a run reached.
 //!
-//! `store suite` uses this to score each test of a suite. It calls such a line or branch a goal.
+//! Such a line or branch is a *goal*. `store suite`, which measures how well a test suite covers a C
+//! program, scores each test by the goals that it reaches.
 
 use crate::gcov::GcovNotes;
 use crate::point::Point;

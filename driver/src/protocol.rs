@@ -20,7 +20,8 @@ use store_core::{Error, Result};
 /// The size limit for a request's line, and also for its payload.
 const MAX_REQUEST_BYTES: usize = 32 << 20;
 
-/// What the client is to do with the test. The driver tells it in the answer to `describe`.
+/// What the client is to do with the test. The driver sends this in its answer to the client's
+/// request `describe`.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum ScriptMode {

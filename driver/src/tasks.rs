@@ -1,8 +1,9 @@
 //! The units of work into which running a test's cases is divided.
 //!
 //! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
-//! written as a list of *steps*, each of which is a piece of Python. Steps and cases are identified
-//! by their indices in the test's [`CaseTree`].
+//! written as a list of *steps*, each of which is a piece of Python. Cases that begin with the same
+//! steps share those steps. Steps and cases are identified by their indices in the test's
+//! [`CaseTree`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

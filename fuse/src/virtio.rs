@@ -70,7 +70,7 @@ impl VirtioFs {
     }
 
     /// Returns the first error on the host's side, such as a file that is missing from the store or
-    /// a snapshot that does not match the view. The guest and QEMU learn only that something
+    /// a VM snapshot that does not match the view. The guest and QEMU learn only that something
     /// failed.
     pub fn first_error(&self) -> Option<Error> {
         self.shared.view.first_error()

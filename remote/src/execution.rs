@@ -234,7 +234,7 @@ impl Cluster {
     }
 
     /// Collects what a cluster has kept of an action that it stopped at its timeout. A worker that got
-    /// SIGTERM has written a report, and one that was killed may have left the end of its log.
+    /// SIGTERM has written its result files, and one that was killed may have left the end of its log.
     fn collect_after_timeout(
         &self,
         action_result: Option<api::ActionResult>,
@@ -294,7 +294,7 @@ impl Cluster {
         let objects_file =
             save(OBJECTS_FILE, objects_file.digest.as_ref(), &objects_file.contents)?;
         logs.stdout.finish(&stdout)?;
-        // Standard error has the worker's progress messages, which would mislead if nothing has run now.
+        // Standard error has the worker's progress messages, which would mislead for a cached result.
         if !is_cached {
             logs.stderr.finish(&stderr)?;
         }

@@ -1,6 +1,6 @@
 //! `store stubs` writes the Python package `store_driver` with its type stubs, so that an editor or
 //! a type checker understands test scripts. A test script is the Python code that controls the
-//! machines of a test.
+//! machines of a test, and a *spec* is the Nix file that describes a test.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

@@ -69,7 +69,8 @@ pub(crate) struct VmArguments {
     threshold: CoverageThreshold,
 }
 
-/// The specs that use the same `store.lock`. They share one [`Session`], and run with one builder.
+/// The specs that use the same `store.lock`, the file that pins their packages. They share one
+/// [`Session`] and one *builder*, which schedules and runs their builds and tests.
 struct SpecGroup {
     session: Rc<Session>,
     specs: Vec<EvaluatedSpec>,

@@ -5,8 +5,8 @@
 //! phases, and blocks other commands only during the second:
 //!
 //! 1. It reads all records and measures the store.
-//! 2. It stops commands from pinning and adding objects, chooses the garbage, and removes its
-//!    records and blobs.
+//! 2. It stops commands from pinning and adding objects, chooses the garbage, and removes the
+//!    garbage's records and blobs.
 //! 3. It deletes the files of the garbage, and old caches.
 //!
 //! The collector needs no free space on the disk.
@@ -144,9 +144,9 @@ impl<'a> GarbageCollector<'a> {
         options: GcOptions,
     ) -> Result<u64> {
         items.sort_by_key(|item| item.modified);
-        // Losing a cache entry, which is a single file, turns a cache hit into a miss. So entries
-        // are removed to make room only if emptying `cache/` would reach the limit. Directories,
-        // such as apt's lists, are removed regardless.
+        // An item is a single file or a directory. Losing a file turns a cache hit into a miss, so
+        // files are removed to make room only if emptying `cache/` would bring the store within the
+        // limit. Directories, such as apt's lists, are removed even if it would not.
         let cache_bytes: u64 = items.iter().map(|item| item.bytes).sum();
         let can_reach_limit = !options.exceeds_limit(store_bytes.saturating_sub(cache_bytes));
         for item in items {

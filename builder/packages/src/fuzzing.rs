@@ -46,7 +46,8 @@ pub fn apt(bytes: &[u8]) -> bool {
     is_accepted
 }
 
-/// Parses a lock file, looks up each of its sets, and checks that it survives being written and read.
+/// Parses a `store.lock`, looks up each set of Debian packages that it pins, and checks that the file
+/// survives being written and read.
 pub fn lock(bytes: &[u8]) -> bool {
     let Ok(lock_file) = LockFile::parse(bytes) else { return false };
     for request in lock_file.requests() {

@@ -158,7 +158,7 @@ impl KillHandle {
 
 /// Kills all sandboxes of this program, and restores the terminal's settings.
 ///
-/// Call this only just before the program exits: every later `spawn` blocks forever.
+/// Call this only just before the program exits: every later `Sandbox::spawn` blocks forever.
 pub fn kill_all() {
     let running = RUNNING.lock();
     let pidfds: Vec<_> = running.iter().filter_map(Weak::upgrade).collect();

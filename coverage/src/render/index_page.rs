@@ -12,7 +12,7 @@ use crate::summary::{CoverageFigures, CoverageSummary};
 const CURVE_STYLES: [(&str, &str); 3] =
     [("lines", "#2a8a3e"), ("functions", "#48c"), ("branches", "#c80")];
 
-/// Renders `index.html`. `source_figures` has an entry for each source file of the model.
+/// Renders `index.html`. `source_figures` has an entry for each of `merged.model.sources`.
 pub(super) fn render(
     merged: &MergedCoverage<'_>,
     summary: &CoverageSummary,

@@ -113,10 +113,10 @@ struct SourceRow<'a> {
     coverage: Option<LineCoverage<'a>>,
 }
 
-/// The points of the model that lie on one line.
+/// The points that lie on one line.
 #[derive(Default)]
 struct LinePoints {
-    /// The number of the point for the line itself.
+    /// The point for the line itself, as an index into `merged.model.points`.
     line_point: Option<usize>,
     branches: Vec<BranchHits>,
 }

@@ -73,7 +73,9 @@ def undefined_names(
 def wrong_attributes(
     nodes: list[ast.AST], names: ScriptNames, predefined: dict[str, Any], has_ocr: bool
 ) -> Iterator[Problem]:
-    """Checks the attributes and keyword arguments that are used on machines, `net` and the like."""
+    """Checks the attributes and keyword arguments that are used on this package's objects among the
+    script's initial globals, such as the machines and the network, `net`.
+    """
     # A name is sure to mean the predefined object only if no scope of the script assigns to it.
     shadowed = names.function_locals | names.defined_globals
     objects = {

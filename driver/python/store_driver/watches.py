@@ -37,7 +37,7 @@ class Event(dict[str, Any]):
         self.time: float = hit["time"]
 
     def __missing__(self, name: str) -> Any:
-        """Finds a capture with a format, such as "path:str", by its name alone."""
+        """Finds a capture with a format, such as "path:string", by its name alone."""
         for key, value in self.items():
             if key.startswith(f"{name}:") and not key.startswith(f"{name}::"):
                 return value

@@ -55,8 +55,8 @@ impl CounterBuffer {
         }
     }
 
-    /// Records for the coverage report that counters were lost. `reason` is the start of a
-    /// sentence.
+    /// Records for the coverage report that counters were lost. `reason` is a clause about the
+    /// machine, such as "it does not answer".
     pub(crate) fn record_loss(&mut self, reason: &str) {
         let loss = format!("{reason}, so what it has run since the start of that step is missing");
         self.sample.losses.push(loss);

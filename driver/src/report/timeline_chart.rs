@@ -37,7 +37,7 @@ struct CallBar {
     width: f64,
 }
 
-/// The events of all watches on one place in one machine.
+/// The events of all watches on one place (a function or a source line) in one machine.
 struct EventLane<'a> {
     place: &'a str,
     markers: Vec<EventMarker<'a>>,

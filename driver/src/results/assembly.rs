@@ -45,6 +45,8 @@ pub(super) fn assemble(
         report.seconds = context.elapsed().as_secs_f64();
     }
 
+    // The *parts* are the cases and their pieces of Python (steps). Past failures are recorded by
+    // part, to recognise a flaky pass.
     let mut parts = tree.parts_of_case(SETUP_CASE);
     let mut first_failure = setup.failure;
     let mut case_directories = Vec::new();

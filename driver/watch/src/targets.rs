@@ -11,7 +11,8 @@ use crate::{Binary, Result};
 /// The first watched instruction in one copy of the code.
 pub(crate) struct WatchTarget<'a> {
     pub address: u64,
-    /// The copy of a function that contains the instruction, as an index into `Dwarf::instances`.
+    /// The copy (*instance*) of a function that contains the instruction, as an index into
+    /// `Dwarf::instances`.
     pub instance: Option<usize>,
     /// The function that starts here, if `kind` is `FunctionEntry`.
     pub function: Option<&'a FunctionCopy>,

@@ -14,9 +14,9 @@ use super::{BLOCK_SIZE, BlockUsage, HeapSpace, MARK_WORDS, MINIMUM_BUDGET};
 /// A large object is traced this many words at a time, which keeps the work list short.
 const TRACE_CHUNK_WORDS: usize = 256;
 
-/// Between two collections, a program may allocate 16 times its live data up to this many bytes, or
-/// twice its live data if that is more. Collecting a small heap often would gain little, because
-/// most programs keep much of what they allocate.
+/// Between two collections, a program may allocate the smaller of this many bytes and 16 times its
+/// live data, but always at least twice its live data. Collecting a small heap often would gain
+/// little, because most programs keep much of what they allocate.
 const SMALL_HEAP: usize = 128 << 20;
 /// How many objects are being prefetched while another object is traced.
 const PREFETCH_DEPTH: usize = 16;

@@ -14,7 +14,8 @@ type Result<T> = std::result::Result<T, &'static str>;
 /// The instructions for a pattern, or for a part of one.
 type RegexProgram = Vec<Instruction>;
 
-/// Compiles a pattern. The caller still has to number the forks and compute `first_bytes`.
+/// Compiles a pattern. The caller still has to number the forks (the instructions at which matching
+/// can go two ways), and to compute `first_bytes` (the bytes that a match can start with).
 pub(super) fn parse(pattern: &[u8]) -> Result<Regex> {
     let mut parser = RegexParser { rest: pattern, sets: Vec::new(), groups: 0 };
     let mut program = parser.alternatives(0)?;
@@ -182,7 +183,7 @@ impl RegexParser<'_> {
                 } else {
                     low
                 };
-                // C++'s `std::regex` compares bytes as signed numbers.
+                // Nix uses C++'s `std::regex`, which compares bytes as signed numbers.
                 if low as i8 > high as i8 {
                     return Err("a range in brackets ends before it starts");
                 }

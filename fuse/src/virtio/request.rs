@@ -2,9 +2,9 @@
 //! comes from a *view*, a read-only file system that shows a chosen set of store objects.
 //!
 //! The message layouts and buffer types come from `fuse-backend-rs`, but its `Server` is not used.
-//! That server allocates as much as a guest asks for in an `ioctl`, and cannot end a listing in the
-//! way that `reply::encode_listing` needs. Here, no number in a request determines an allocation's
-//! size.
+//! That server allocates as much as a guest asks for in an `ioctl`, and cannot end a directory
+//! listing so that the guest does not cache it (see `reply::encode_listing`). Here, no number in a
+//! request determines an allocation's size.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -97,7 +97,8 @@ fn try_answer(
     let mut input = Reader::from_descriptor_chain(ram, chain.clone()).ok()?;
     let request: InHeader = input.read_obj().ok()?;
     let mut header = VirtioFsWriter::new(ram, chain).ok()?;
-    // FORGET has no buffer for a reply, so it ends here. It can be ignored, as IDs are never freed.
+    // FORGET has no buffer for a reply, so it ends here. It can be ignored, as node IDs are never
+    // freed.
     let mut body = header.split_at(size_of::<OutHeader>()).ok()?;
     let (body_length, error) = match dispatch(view, &request, &mut input, &mut body) {
         Ok(()) => (body.bytes_written(), 0),

@@ -1,4 +1,5 @@
-//! Copies the user's input files into the work directory of `store run`. They never enter the store.
+//! Copies the user's input files into the work directory of the command that `store run` runs in a
+//! sandbox. The files never enter the store.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, Metadata};

@@ -23,8 +23,9 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
 /// project's lock file, `store.lock`, pins for the requirements.
 ///
 /// - `requirements` is a list of lines, or the path of a requirements file.
-/// - `pip` is the `.drv` path of pip's own files.
-/// - `inspect` is a function from a source archive to the `.drv` path of pip's report on that archive.
+/// - `pip` is the `.drv` path of a derivation that unpacks pip and its dependencies.
+/// - `inspect` is a function from a source archive to the `.drv` path of a derivation that gets the
+///   archive's metadata with `pip install --report`.
 fn python_files(
     evaluator: &Evaluator,
     host: &StoreHost,

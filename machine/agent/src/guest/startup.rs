@@ -53,7 +53,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Executes systemd in this process, because systemd must be process 1. Before that, this starts a
 /// new agent, which takes over the connection to the host and answers the request `id`. With
-/// `only`, systemd starts only those units.
+/// `only`, systemd runs just the early phase, which consists of the units in `only`.
 pub(crate) fn start_systemd(
     agent: &Agent,
     id: u32,

@@ -26,6 +26,7 @@ pub(crate) fn connect(
     let connection = connection.ok_or(format!("nothing listens on port {port}"))?;
     let _ = connection.set_nodelay(true);
     request.set_stream(OwnedFd::from(connection.try_clone().context("copy a socket")?).into());
+    // An empty output tells the host that the connection is open.
     agent.host.output(id, Vec::new());
     while request.sleep(Duration::from_secs(3600)) {}
     // `shutdown`, unlike `close`, also wakes another thread that is blocked in a read.

@@ -1,8 +1,10 @@
 //! Puts the report of `store converge` into words. The terminal, the HTML page and JUnit share
 //! these texts.
 //!
-//! An *action* is a shell command, a Puppet resource or an Ansible task, and to *assert* it is to
-//! run it again. A *case* is one planned sequence of actions. A *finding* is a fault of the script.
+//! `store converge` tests whether a configuration script is idempotent. The script consists of
+//! *actions*: shell commands, Puppet resources or Ansible tasks. To *assert* an action is to run it
+//! again, expecting it to succeed and change nothing. A *case* is one planned sequence of actions.
+//! A *finding* is a fault of the script.
 
 use store_agent::tracking::{Change, ChangeKind, Subject};
 use store_builder::log_tail;

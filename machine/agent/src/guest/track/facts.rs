@@ -22,7 +22,7 @@ use crate::{OperationContext, Result, system};
 /// A process is named by this many characters of its command line.
 const MAX_PROCESS_NAME_LENGTH: usize = 200;
 
-/// The facts of one scan, without the facts that one of the host's rules says to ignore.
+/// The facts of one scan, without those whose names the host has asked to ignore.
 #[derive(Clone)]
 pub(super) struct Facts {
     /// The facts, by subject, identity, and a number that tells duplicates apart, such as two equal

@@ -131,7 +131,7 @@ pub(super) fn read() -> io::Result<Vec<Fact>> {
 
 /// Returns whether the kernel module `module` can be queried without side effects. A request would
 /// make the kernel load the module, and a module that is not loaded has no rules anyway. If
-/// nfnetlink is built into the kernel, `module` may be built in too.
+/// nfnetlink is built into the kernel, `module` may be built in too, so it is queried regardless.
 fn can_query(module: &str) -> bool {
     let is_loaded = |name| Path::new(&format!("/sys/module/{name}/initstate")).exists();
     let has_nfnetlink = || {
