@@ -1,7 +1,8 @@
 //! Connects the crates for one subcommand. A [`Session`] opens the store, the Debian package source
 //! and the builder, each when it is first needed.
 //!
-//! The *entry file* is the Nix file that the user has named on the command line.
+//! The *entry file* is the Nix file that the user has named on the command line. The *lock file*,
+//! `store.lock`, pins the versions of a project's Debian packages.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
@@ -45,6 +46,7 @@ pub(crate) struct Session {
     pub variants: Variants,
     /// The default for the machine option `virtualisation.backend`.
     pub backend: Option<&'static str>,
+    /// The flags that send builds and tests to remote workers.
     pub cluster: ClusterFlags,
     /// Whether to leave `store.lock` unchanged. The versions of new packages are then kept only in
     /// memory.

@@ -19,7 +19,7 @@ const STORE_HASH_LENGTH: usize = 32;
 const PLACEHOLDER_LENGTH: usize = 52;
 
 /// Returns the origin of a fixed-output derivation whose hash a person has written. Returns `None`
-/// for any other derivation.
+/// for any other derivation, such as a Debian package whose hash comes from the lock file.
 pub(crate) fn origin_of(builder: &Builder, derivation: &Derivation) -> Result<Option<StorePath>> {
     let is_fixed_output = matches!(derivation.outputs.get("out"), Some(DerivationOutput::Fixed(_)));
     if !is_fixed_output || builder.packages.has_pinned_hash(derivation) {

@@ -4,8 +4,8 @@
 //! caches gets a thread of its own, which reports back through a channel. When the calling thread
 //! has nothing to plan or start, it sleeps on that channel.
 //!
-//! A run needs a *job slot* to start. Local builds, downloads and remote runs each have their own
-//! number of slots.
+//! A *run* is one build, test or download. It needs a *job slot* to start. Local builds, downloads
+//! and remote runs each have their own number of slots.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -200,8 +200,9 @@ impl<'a> Scheduler<'a> {
 
     /// Asks the planner what the derivation at `path` needs next, and queues that.
     fn plan(&mut self, path: StorePath) {
-        // `lock_only` only pins the targets' packages in the lock file. But it still has to realise
-        // the targets' inputs, because only the inputs' outputs show which packages a target needs.
+        // `lock_only` only records the versions of the targets' packages in `store.lock`. But it
+        // still has to realise the targets' inputs, because only the inputs' outputs show which
+        // packages a target needs.
         let goal = if self.options.lock_only && !self.needed_as_input.contains(&path) {
             PlanGoal::Pin
         } else if self.check_targets.contains(&path) {
@@ -358,8 +359,9 @@ impl<'a> Scheduler<'a> {
         self.remote_runs.queue.clear();
     }
 
-    /// Whether a dry run skips this derivation. A dry run does quick work, unless that needs a source
-    /// which the dry run has not copied into the store.
+    /// Whether a dry run skips this derivation. Even a dry run does the work that is too quick to
+    /// show (`Activity::Quiet`), unless that work needs a source which the dry run has not copied
+    /// into the store.
     fn is_skipped(&self, ready: &ReadyDerivation) -> bool {
         self.options.dry_run
             && (ready.task.activity != Activity::Quiet

@@ -69,7 +69,7 @@ impl CoverageBundle {
         Ok(())
     }
 
-    /// Creates and adds an archive for each program that was instrumented outside the store.
+    /// Creates and adds an archive for each program that was built with coverage outside the store.
     ///
     /// Call this after adding the tests. A Go program writes its notes only when it runs, so those notes
     /// are among the tests' samples.
@@ -86,9 +86,9 @@ impl CoverageBundle {
 
     /// Adds a test, and copies each of its samples from the first of `sample_directories` that has it.
     ///
-    /// If the bundle has a test with the same name and the same first steps, the two are treated as
-    /// parts of one test, as when `--shard` has divided its cases. A step that both parts have then
-    /// counts once.
+    /// If the bundle has a test with the same name and the same setup steps (those that run before
+    /// all cases), the two are treated as parts of one test, as when `--shard` has divided its
+    /// cases. A step that both parts have then counts once.
     pub fn add_test(&mut self, test: &MeasuredTest, sample_directories: &[PathBuf]) -> Result<()> {
         // These names become file names.
         for name in test.machines.iter().chain(test.all_steps()) {

@@ -49,7 +49,8 @@ impl Instrumentation {
     }
 }
 
-/// Returns the archives of the packages in `closure`, and in the root file system that goes with it.
+/// Returns the archives of the packages in `closure`, and in `rootfs`, the Debian root file system
+/// that the closure runs on.
 pub fn find_archives(
     store: &Store,
     closure: &BTreeSet<StorePath>,

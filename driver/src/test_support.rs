@@ -1,7 +1,8 @@
 //! Fixtures that the unit tests of several modules share. None of them needs a store or a machine.
 //!
 //! A *case* is one scenario of a test, written as a list of *steps*, each of which is a piece of
-//! Python.
+//! Python. A test's steps form a *tree*: the root is its setup script, and each case is a path from
+//! the root.
 
 use std::fs;
 use std::sync::Arc;

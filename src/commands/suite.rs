@@ -136,8 +136,9 @@ pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Resul
 
 /// Builds the root file system that has the C compiler, and returns it with its evaluation.
 fn build_compiler(settings: GlobalSettings) -> Result<(Evaluation, StorePath)> {
-    // An existing `store.lock` is used. If there is none, the new lock file goes into the store's
-    // cache directory, so that it does not litter the directory of the program under test.
+    // An existing `store.lock`, which pins the versions of Debian packages, is used. If there is
+    // none, the new lock file goes into the store's cache directory, so that it does not litter the
+    // directory of the program under test.
     let lock_directory = settings.store_directory.join("cache/suite");
     let mut session = Session::in_current_directory(settings.clone())?;
     if !session.lock_file().exists() {

@@ -1,4 +1,6 @@
 //! Prints the work that `--dry-run` has found to be necessary.
+//!
+//! A *variant* is another way to build a package, such as with a sanitizer.
 
 use serde_json::json;
 use store_builder::{Activity, RealiseReport, SkippedWork, format_size};

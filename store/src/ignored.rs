@@ -1,8 +1,9 @@
-//! Records which sources contain files that Git ignores, so that `store push` can leave them out.
+//! Records which sources contain files that Git ignores, so that `store push` can leave those
+//! sources out when it uploads to a binary cache.
 //!
-//! Ignored files often contain secrets, and losing this information would publish them. So the
-//! lists are not kept in `cache/`, whose files may be lost. Each list is synced to the disk, and
-//! lasts as long as its source.
+//! Ignored files often contain secrets, and a source whose list was lost could be published. So the
+//! lists are not kept in the store's `cache/`, whose files may be lost. Each list is synced to the
+//! disk, and lasts as long as its source.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

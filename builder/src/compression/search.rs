@@ -55,7 +55,7 @@ const UNSUPPORTED_SIGNATURES: [&[u8]; 6] = [
 pub(crate) struct SearchSummary {
     /// This is false if some compressed data could not be read, or exceeded a limit.
     pub is_complete: bool,
-    /// Whether the file is a zip archive, or contains one that is not itself compressed.
+    /// Whether the file is a zip archive, or contains one outside any compressed stream.
     pub has_zip: bool,
 }
 
@@ -92,7 +92,8 @@ fn search_within(
 /// Receives the decompressed bytes, chunk by chunk.
 type ChunkSink<'a> = &'a mut dyn FnMut(&[u8]);
 
-/// The state of one search. It uses cells because the windows of all nested streams share it.
+/// The state of one search. It uses cells because the readers (`StreamWindow`) of all nested
+/// streams share it.
 struct StreamSearch<'a> {
     sink: RefCell<ChunkSink<'a>>,
     /// How many more bytes may be decompressed.

@@ -70,7 +70,8 @@ impl GcdaFile {
         self.function_record_count > 0
     }
 
-    /// Returns the counters in the order of `notes`, if the file is complete and is from that compilation.
+    /// Returns the counters in the order of `notes`, which is the unit's parsed `.gcno` file.
+    /// Returns `None` unless this file is complete and comes from the same compilation as `notes`.
     pub(crate) fn counters_for(&self, notes: &GcovNotes) -> Option<Vec<i64>> {
         if self.header.version != notes.header.version
             || self.header.stamp != notes.header.stamp

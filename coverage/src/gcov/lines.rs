@@ -1,4 +1,5 @@
 //! Turns the counts of a function's arcs into counts of source lines and branches, as `gcov` does.
+//! An *arc* is an edge of the control flow graph, and a *unit* is a translation unit.
 //!
 //! One line often has several basic blocks, so their counts cannot simply be added. A line's count is
 //! how often control entered those blocks from other lines, plus how often it looped among them.
@@ -17,7 +18,8 @@ pub(super) struct LineBlocks {
     line: u32,
     /// All blocks that have code on the line.
     blocks: Vec<BlockRef>,
-    /// The blocks whose code in this file ends on the line, sorted. If there are any, only they count.
+    /// The blocks whose last line in `file` is this line, sorted. If there are any, the line's
+    /// count comes only from them.
     ending_blocks: Vec<BlockRef>,
     /// The outcomes of the ending blocks, each with the index of its function.
     branches: Vec<(usize, BranchArc)>,

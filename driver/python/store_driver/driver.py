@@ -24,7 +24,7 @@ class PollingConditionError(RequestedAssertionFailed):
 
 
 class VLan(NamedTuple):
-    # The VLAN's number. The name is that of the NixOS test driver.
+    # The VLAN's number. The field is called `nr`, as in the NixOS test driver.
     nr: int
 
 
@@ -172,6 +172,8 @@ class Driver:
         """Checks each active polling condition whose interval has passed. The other functions of
         this API do that automatically.
         """
+        # After a snapshot is restored, the script's earlier code runs again with recorded answers
+        # to its calls. The number of checks depends on timing, so they take no part in that replay.
         if self.polling_conditions and not self._connection.observer.is_replaying:
             with self._connection.unrecorded():
                 for condition in list(self.polling_conditions):

@@ -101,6 +101,7 @@ class Machine(Console, Files, Screen, Services, Watching):
         Returns the port on the host. If `host_port` is 0 or already in use, a free port is chosen.
         """
         port = int(self._call("forward_port", host_port=host_port, port=guest_port))
+        # The script's sandbox has its own loopback interface, so the port is forwarded there too.
         for script_port in {host_port or port, port}:
             tunnel.forward(self._connection, self.name, script_port, guest_port, None)
         return port

@@ -1,4 +1,4 @@
-//! What all of a script's calls on one machine have in common: a deadline, requests to the
+//! What all of a test script's calls on one machine have in common: a deadline, requests to the
 //! machine's agent, and errors that name the machine.
 //!
 //! The *agent* is our program inside each machine, which carries out the host's requests. A *node*
@@ -53,7 +53,7 @@ impl<'a> MachineCall<'a> {
         on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
     ) -> CallResult<RequestEnd> {
         // A paused machine never answers, so the call fails at once. The exception is a call with a
-        // short timeout, with which the script may be checking exactly that.
+        // short timeout, with which the script may be checking that the machine does not answer.
         if self.node.is_paused() && self.timeout.is_none_or(|timeout| timeout >= DEFAULT_TIMEOUT) {
             return Err(
                 self.machine_error("it is paused, and so would never answer; resume() it first")
@@ -94,7 +94,8 @@ impl<'a> MachineCall<'a> {
         work(machine.as_ref()).map_err(|error| self.device_error(error))
     }
 
-    /// Makes the input that the script gives to this call go to the agent's request with this ID.
+    /// Makes the bytes that the script streams into this call, such as a command's standard input,
+    /// go to the agent's request with this ID.
     pub(super) fn direct_input_to(&self, request_id: u32) {
         self.context.set_input_target(Some(InputTarget { node: self.node.clone(), request_id }));
     }

@@ -1,4 +1,4 @@
-//! The script's calls that wait for ports, files and services on a machine, and that control
+//! A test script's calls that wait for ports, files and services on a machine, and that control
 //! services.
 //!
 //! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is a

@@ -1,4 +1,5 @@
-//! Gathers what has happened in a network: at the end of each step of the test, and for its report.
+//! Gathers what has happened in a network (a test's machines and what they share): at the end of
+//! each step of the test, and for its report.
 //!
 //! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
 //! scenarios (*cases*) that follow it. A *watch* is a breakpoint that a test script sets on a
@@ -35,7 +36,8 @@ pub(crate) fn collect_measurements(network: &TestNetwork<'_>, step: usize) -> Re
 }
 
 /// Fails if a step has failed although its Python raised no exception: a machine has crashed, a
-/// timeout has passed, or an imported JUnit file has a failed test.
+/// timeout has passed, or a JUnit file that the script has imported into the report has a failed
+/// test.
 pub(crate) fn check_step_passed(network: &TestNetwork<'_>) -> Result<()> {
     network.watchdog.check_now()?;
     network.timeline.check_imported_tests()

@@ -1,4 +1,5 @@
-//! Saves a whole network in a snapshot, and restores it.
+//! Saves a whole *network* in a snapshot, and restores it. A network is a test's machines and what
+//! they share, such as the virtual Ethernet switch.
 //!
 //! Such a snapshot is taken between two *steps*, which are pieces of a test's Python, so that
 //! several scenarios (*cases*) can go on from the same state. It holds every machine at one moment,
@@ -47,7 +48,9 @@ struct SavedNetwork {
     traffic: SwitchSnapshot,
     port_forwards: Vec<(MachineId, PortForward)>,
     clock: Duration,
+    /// What has happened when, for the test's report.
     timeline: TimelineRecord,
+    /// Whether the traffic is being recorded in pcap files.
     is_capturing: bool,
     /// Whether the script has asked to see the consoles.
     shows_consoles: bool,

@@ -4,9 +4,10 @@
 //! or a line. Its *captures* are the expressions whose values it reports. Each time that the
 //! program gets there is a *hit*.
 //!
-//! A plan has one *site* for each copy of the watched code. A site has up to three *stages*: the
-//! first instruction, the end of the function's prologue, and the return. Each value that the watch
-//! reads has a numbered *slot*, and is read at a stage where it is available.
+//! A plan has one *site* for each copy of the watched code that the compiler has made, as by
+//! inlining. A site has up to three *stages*: the first instruction, the end of the function's
+//! prologue, and the return. Each value that the watch reads has a numbered *slot*, and is read at
+//! a stage where it is available.
 //!
 //! The guest uses uprobes if it can. It uses ptrace if the watch suspends the program, reads a
 //! floating-point register, or needs an instruction that cannot take a uprobe.
@@ -48,7 +49,7 @@ pub struct WatchRequest<'a> {
 
 /// The result of planning a watch.
 pub struct PlannedWatch {
-    /// The instructions for the guest.
+    /// Tells the guest where to stop the program, and what to read.
     pub plan: WatchPlan,
     /// The information for gdb on the host.
     pub stops: DebuggerStopInfo,

@@ -81,7 +81,8 @@ impl Expression {
         name.map(|name| name.to_string_lossy().into())
     }
 
-    /// Returns the directory of the entry file, or the current directory if the expression is Nix code.
+    /// Returns the directory of the file to evaluate, or the current directory if the expression is
+    /// Nix code.
     pub fn directory(&self) -> store_core::Result<PathBuf> {
         match self.file()? {
             Some(file) if file.is_dir() => Ok(file),

@@ -145,7 +145,7 @@ impl SymbolTable {
         Some(symbol)
     }
 
-    /// Returns a symbol's text as a Nix string, which is never collected.
+    /// Returns a symbol's text as a Nix string, which is never garbage-collected.
     #[inline]
     pub(crate) fn string(&self, symbol: Symbol) -> NixString {
         self.interned(symbol).unwrap_or_else(|| self.catalog_string(symbol))

@@ -14,7 +14,7 @@ use crate::Message;
 
 /// The command-line argument that makes the agent's program run as a supervisor.
 pub const SUPERVISOR_MODE: &str = "supervisor";
-/// The number of user IDs, and of group IDs, in a container that has more users than root.
+/// The number of user IDs, and of group IDs, in a container that has other users besides root.
 pub const ID_COUNT: u32 = 65536;
 /// The maximum number of file descriptors that follow the reply to [`SupervisorRequest::Boot`]. They are a
 /// pidfd of the init process, the socket to the agent, the console, and then a packet socket for

@@ -1,8 +1,8 @@
 //! Turns a build or a test into an action of the Remote Execution API: a command and a tree of input files.
 //!
-//! The build or test is called the *job*. The tree has this program in `program/`, the NARs of the job's
-//! inputs in `inputs/`, and a manifest that describes the job. The tree is the same on every host, so that
-//! hosts can share the cluster's action cache.
+//! The build or test is called the *job*. The tree has the running `store` executable in
+//! `program/`, the NARs of the job's inputs in `inputs/`, and a manifest that describes the job.
+//! The tree is the same on every host, so that hosts can share the cluster's action cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -1,5 +1,6 @@
-//! The files that go to a remote worker with an action, and the files that come back. An *action* is a
-//! command that the cluster runs, and the *job* is the build or test that this command performs.
+//! The files that go to a remote worker with an action, and the files that come back. An *action*
+//! is a command that a cluster runs through Bazel's Remote Execution API, and the *job* is the
+//! build or test that this command performs.
 //!
 //! The client sends its own executable to the worker, so both ends always agree on these formats.
 

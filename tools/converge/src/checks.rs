@@ -24,7 +24,9 @@ pub(super) struct PendingChecks {
 }
 
 impl PendingChecks {
-    /// Lists all checks. An action is asserted after every action but its own ancestors.
+    /// Lists all checks. An action is asserted after every action but its own ancestors. An action
+    /// that runs Ansible's handlers is never asserted, because a handler runs only when a task has
+    /// notified it.
     pub(super) fn new(order: &DependencyOrder, actions: &[ScriptAction]) -> Self {
         let count = order.action_count();
         let row = |action: usize| -> Vec<bool> {

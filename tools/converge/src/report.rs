@@ -102,7 +102,7 @@ struct ActionEntry {
 struct CaseStep {
     /// The action to run.
     run: String,
-    /// The actions to run again afterwards.
+    /// The actions to run again afterwards, to check that they then change nothing.
     assert: Vec<String>,
     /// Whether an earlier case already has this step.
     shared: bool,

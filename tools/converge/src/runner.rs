@@ -3,7 +3,8 @@
 //! `machine_runner` implements it with a real machine, and the tests implement it with a small
 //! model. An action is a shell command, a Puppet resource or an Ansible task, and is identified by
 //! its index in the script. An *assertion* runs an action again, and holds if the action succeeds
-//! and changes nothing.
+//! and changes nothing. A *sequence* is a list of actions to run in order, and the *current
+//! sequence* is the one that the machine has just run.
 
 use serde::{Deserialize, Serialize};
 use store_agent::tracking::Change;
@@ -17,8 +18,8 @@ pub(super) trait ActionRunner {
     /// Runs `action`, which is in the current sequence, a second time.
     ///
     /// The earlier actions that set Ansible variables are run again first, so that the variables
-    /// have the values of a second run. An action for which `is_faulty` is true is not repeated,
-    /// because it would itself change the machine.
+    /// have the values of a second run. An earlier action for which `is_faulty` is true is not
+    /// repeated, because it would itself change the machine.
     fn assert(
         &mut self,
         action: usize,
@@ -35,9 +36,9 @@ pub(super) trait ActionRunner {
 
     fn end_trial(&mut self);
 
-    /// Stops reaching earlier states by rolling back files. The search calls this when a fault
-    /// cannot be reproduced, because a change that is not tracked may have survived a rollback and
-    /// caused the fault.
+    /// Makes the runner no longer roll back files as a way to return to an earlier state. The
+    /// search calls this when a fault cannot be reproduced, because a change that is not tracked
+    /// may have survived a rollback and caused the fault.
     fn disable_rollback(&mut self);
 }
 
@@ -80,7 +81,7 @@ impl ActionResult {
 /// How much work a test took. This is `counts` in `report.json`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct RunCounts {
-    /// Runs of an action at the end of a sequence that had not been run before.
+    /// Runs of an action that extended the current sequence to one that had never been run.
     pub runs: usize,
     /// Repetitions of such runs, to return to a state or to confirm a finding.
     pub replays: usize,

@@ -50,7 +50,8 @@ impl Fetcher {
         Ok(GitCheckout { path, nar_hash, rev, dirty: is_dirty, rev_count, last_modified })
     }
 
-    /// Copies `source`, which was read from `directory`, into the store if the settings allow that.
+    /// Copies `source`, which was read from `directory`, into the store. A read-only fetcher makes
+    /// a temporary copy instead, and a dry run puts the copy off until it is needed.
     fn copy_work_tree(
         &self,
         directory: &Path,

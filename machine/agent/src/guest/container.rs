@@ -2,7 +2,8 @@
 //! inside each machine, runs them as the container's process 1.
 //!
 //! The *supervisor* is the process on the host that owns one container's mounts and starts each of
-//! its boots. The boot starts from the mounts that `supervisor/rootfs.rs` has prepared.
+//! its boots. The boot starts from the mounts that `supervisor/rootfs.rs` has prepared: `/merged`
+//! is an overlay of the writable disk over the root file system, and `/host` is the host's root.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -23,7 +24,8 @@ const DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", 
 const INHERITED_SYSCTLS: [&str; 3] = ["ip_forward", "conf/all/rp_filter", "conf/default/rp_filter"];
 
 /// Switches to the container's root file system, and fills its `/dev`. With `shows_layers`, the two
-/// layers of the root's overlay are also mounted separately, for tracking changes.
+/// layers of the root's overlay are also mounted separately, so that the agent can track which
+/// files change.
 pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
     // The kernel locks mounts that were inherited from the supervisor's user namespace, and
     // `pivot_root` refuses a locked mount. A new bind mount is not locked.

@@ -4,6 +4,9 @@ This script starts `ansible-playbook`, and replaces its run of the whole playboo
 serves requests. ../script.rs describes the protocol. For each request, a forked child runs the play
 that contains the requested task, with all other tasks left out. What Ansible would have kept from
 earlier tasks, such as facts and registered results, travels between requests as a `RunState`.
+
+`store converge` runs each task a second time, to check that it then changes nothing. A *finding* is
+a fault of the playbook that such a check has revealed.
 """
 
 import json
@@ -34,7 +37,8 @@ from ansible.utils.display import Display
 
 # The directory that holds the files and pipes of the protocol.
 SCRATCH_DIRECTORY = Path(os.environ.pop("desk"))
-# The inventory's host that the machine stands for. It is empty if the spec names none.
+# The inventory's host that the machine stands for. It is empty if the option `ansible.host` is not
+# set.
 REQUESTED_HOST = os.environ.pop("host")
 # The modules that set variables, or that may run other tasks which do.
 VARIABLE_MODULES = re.compile(r"(.*\.)?(set_fact|include.*|.*_facts|setup|getent|meta|group_by)")
@@ -247,8 +251,9 @@ def add_part(actions: list[Action], play_index: int, part_index: int, part: Play
         for condition in first_task.when
         if earlier_results & set(re.findall(r"\w+", str(condition)))
     ]
-    # Neighbouring tasks with the same condition on a registered result form one action. A single
-    # check guards them all, and that check is satisfied only after the last of them has run.
+    # Neighbouring tasks with the same condition on a registered result form one action. Typically
+    # that result says whether their work is already done, which is true only after the last of them
+    # has run.
     if conditions:
         previous = actions[-1]
         if previous.play_index == play_index and previous.result_conditions == conditions:

@@ -34,7 +34,7 @@ struct Position {
 
 struct Transition<'a> {
     action: &'a str,
-    /// The actions that are run again afterwards.
+    /// The actions that are run again afterwards, to check that they then change nothing.
     asserted: Vec<&'a str>,
 }
 

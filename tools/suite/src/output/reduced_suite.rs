@@ -1,5 +1,6 @@
-//! Writes the reduced test suite: a subset of the original suite's tests that has the same
-//! coverage, with new metadata.
+//! Writes the reduced test suite of `store suite`: a subset of the original suite's tests that has
+//! the same coverage, with new metadata. Both suites are in the format of Test-Comp, the
+//! competition on software testing.
 //!
 //! The result is a zip file if its name ends in `.zip`, and a directory otherwise.
 

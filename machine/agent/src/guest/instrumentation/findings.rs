@@ -1,5 +1,5 @@
-//! Sends sanitizer reports to the host. A sanitizer writes its report to a log file whose extension
-//! is the ID of the process. A *finding* is a log that reports a bug.
+//! Sends sanitizer reports from inside a test machine to the host. A sanitizer writes its report to
+//! a log file whose extension is the ID of the process. A *finding* is a log that reports a bug.
 
 use std::collections::HashSet;
 use std::fs::File;

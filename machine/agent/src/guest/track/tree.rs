@@ -21,8 +21,8 @@ use std::sync::{Arc, OnceLock};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use store_agent::LAYERS_DIR;
 
-/// Paths that are left out of the tree. They are not the machine's own files, or this program and
-/// systemd write to them constantly.
+/// Paths that are left out of the tree. They are not the machine's own files, or the agent (this
+/// program) and systemd write to them constantly.
 const UNTRACKED_PATHS: [&str; 14] = [
     "/dev/block",
     "/dev/char",
@@ -60,8 +60,8 @@ pub(super) struct FileNode {
     /// The extended attributes, by name.
     pub attributes: BTreeMap<OsString, Vec<u8>>,
     pub contents: Contents,
-    /// Whether the node is in the overlay's upper layer, or on or above another mount. Otherwise
-    /// the file exists only in the read-only lower layer.
+    /// Whether the node is in the overlay's upper layer, is in another mounted file system, or is a
+    /// directory that leads to one. Otherwise the file exists only in the read-only lower layer.
     pub is_writable: bool,
     /// Whether inotify has reported a write since the previous scan, whatever the file's times say.
     pub was_written: bool,
