@@ -3,7 +3,8 @@
 //! How a result is found depends on the kind of output:
 //!
 //! - If the derivation determines its output paths, the result is cached when those paths are in the store.
-//! - A fixed output must also have been downloaded in the same way before. See `fetch_origin`.
+//! - A fixed output must also have been downloaded from the same URL or script before. Its *origin*
+//!   is a cache key that stands for that URL or script. See `fetch_origin`.
 //! - Floating (content-addressed) outputs are found through a *realisation*, a cache entry that
 //!   lists the outputs. Its key is the path of the resolved derivation, in which each input
 //!   derivation is replaced by the paths of its outputs. A test's pass must also not be

@@ -83,7 +83,7 @@ struct FileTable {
 impl GcovNotes {
     /// Parses a `.gcno` file.
     ///
-    /// `counter_map` is given for code that was built in the store, whose counters are read from
+    /// `counter_map` is given for code that `store` itself has built, whose counters are read from
     /// the program's memory and not from a `.gcda` file. It has a line "NAME COUNT" for each
     /// function, in the order in which the running program has the functions' counters.
     pub(crate) fn parse(bytes: &[u8], counter_map: Option<&[u8]>) -> ParseResult<Self> {

@@ -2,7 +2,8 @@
 //!
 //! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
 //! written as a list of *steps*, each of which is a piece of Python. Cases that begin with the same
-//! steps share them, so the steps form a tree.
+//! steps share them, so the steps form a tree. `SETUP_CASE` is an implicit case that every test
+//! has, and consists only of `testScript`.
 //!
 //! The tree is run as *branches*, several at a time. A branch is one network of machines and one
 //! Python process, and follows one path down the tree. Where its cases go on with different steps,
@@ -126,7 +127,7 @@ impl CaseRunner<'_> {
             for _ in 0..worker_count {
                 scope.spawn(|| self.work());
             }
-            // The back ends prepare their machines while the workers start Python.
+            // The back ends, such as QEMU, prepare their machines while the workers start Python.
             for manifest in &context.manifests {
                 context.backends.for_machine(manifest).warm_up(manifest);
             }
@@ -163,7 +164,8 @@ impl CaseRunner<'_> {
         Ok(())
     }
 
-    /// Returns the latest snapshot that an earlier run has taken after any of `steps`.
+    /// Returns the latest snapshot that an earlier invocation of `store` has taken after any of
+    /// `steps`.
     fn find_cached_fork_point(&self, steps: &[usize]) -> Result<Option<Arc<ForkPoint>>> {
         if !self.context.may_use_cache() {
             return Ok(None);

@@ -2,8 +2,8 @@
 //!
 //! A *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
 //! scenarios (*cases*) that follow it. While the test runs, the coverage counters of each step are
-//! kept among the logs, in the directory [`COVERAGE_SAMPLES_DIRECTORY`]. They are only read here,
-//! when the test's output is assembled.
+//! kept among the logs, in the directory [`COVERAGE_SAMPLES_DIRECTORY`]. They are not read until
+//! this module turns them into a report, when the test's output is assembled.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -65,7 +65,7 @@ impl TestInstrumentation {
     /// Turns the counters in the test's output `out` into a coverage report, and removes them.
     ///
     /// `case_directories` has the index and the result directory of each case. Returns `None` if no
-    /// program has coverage counters, as is the case with only sanitizers.
+    /// program has coverage counters, as when sanitizers are the only instrumentation.
     pub(crate) fn write_report(
         &self,
         test: &CoveredTest<'_>,

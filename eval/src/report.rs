@@ -25,7 +25,8 @@ const MAX_PATH_STEPS: usize = 12;
 
 /// Builds the error's text, and stores the text and its primary position in the error.
 pub(crate) fn render(interp: &Interpreter, mut error: Error) -> Error {
-    // An interrupt makes the stack check fail, so the error would otherwise report an overflow.
+    // An interrupt stops evaluation by making the check for stack overflow fail, so the error would
+    // otherwise report an overflow.
     if interp.stack.interrupter.is_interrupted() {
         error.details.message = "interrupted".into();
         error.details.hint = None;

@@ -1,5 +1,5 @@
-//! Collects the results of `store vm`, links them, and prints whether each test and case has
-//! passed.
+//! Collects the results of `store vm`, points a symbolic link at them, and prints whether each test
+//! and case has passed.
 //!
 //! A *spec* is a Nix file that describes a test. A *case* is a named scenario within a test, and
 //! consists of pieces of Python called *steps*. `--shard` divides the tests among several runs of

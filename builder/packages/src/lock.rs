@@ -57,7 +57,7 @@ struct PinnedSet {
     wanted: PackageNames,
     /// The Debian packages that get installed, without those that the base system has.
     installs: PackageNames,
-    /// The user's own packages that are installed too, as they were when the set was pinned.
+    /// The user's own `.deb` packages that are installed too, as they were when the set was pinned.
     #[serde(default, skip_serializing_if = "LocalPackages::is_empty")]
     local: LocalPackages,
     /// The IDs of the third-party repositories that apt could choose from.
@@ -81,7 +81,7 @@ struct PythonSet {
 #[derive(Clone, Default)]
 pub(crate) struct InstallRequest {
     pub names: PackageNames,
-    /// The user's own packages.
+    /// The user's own `.deb` packages.
     pub local: LocalPackages,
     /// The IDs of the third-party repositories to use.
     pub repositories: BTreeSet<String>,

@@ -44,7 +44,8 @@ impl PackageProvider for LockedPackages {
         Box::new(DebianResolver { recipes: &self.recipes, selections })
     }
 
-    /// The user's own `.deb` files are not hashed here, because they are inputs of the derivation.
+    /// Hashes what decides the generated derivations, for use in aliases. The user's own `.deb` files
+    /// are not hashed here, because they are inputs of the derivation that installs them.
     fn fingerprint(&self) -> Result<String> {
         // The loaded pins are hashed, and not the file: another process may have changed the file, and
         // this process may have pins that it does not save. JSON is several times quicker to write than TOML.
@@ -61,6 +62,7 @@ impl PackageProvider for LockedPackages {
         derivation.builder.starts_with(BUILDER_PREFIX)
     }
 
+    /// Names the attribute in which a derivation records the root file system that it is built in.
     fn rootfs_attribute(&self) -> &str {
         "__debianRoot"
     }
@@ -75,6 +77,7 @@ impl PackageProvider for LockedPackages {
 }
 
 impl PackageResolver for DebianResolver<'_> {
+    /// If `resolved` only describes a set of packages, returns the derivation to realise in its place.
     fn replacement(&mut self, resolved: &Derivation) -> Result<Option<GeneratedDerivation>> {
         let recipe = self.recipes.replacement(resolved, &mut self.selections)?;
         Ok(recipe.map(GeneratedDerivation::from))

@@ -7,9 +7,10 @@ runs it, and reports the result to the driver.
 A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
 written as a list of *steps*, each of which is a piece of Python.
 
-Where cases continue differently, the driver *forks* the test: it restores the machines from a
-snapshot, and starts this program again. The new process first *replays* the earlier steps, which
-means that it runs them with the recorded answers to their calls.
+Cases that begin with the same steps share them. Where those cases continue differently, the driver
+*forks* the test: it restores the machines from a snapshot, and starts this program again. The new
+process first *replays* the earlier steps, which means that it runs them with the recorded answers
+to their calls.
 """
 
 import os
@@ -74,6 +75,7 @@ def run_test(connection: Connection, test: dict[str, Any]) -> Failure | None:
     if test["mode"] == "prompt":
         prompt_instead_of_script(test, variables)
         return None
+    # "exists" says whether the spec, the test's Nix file, has a `testScript` or cases.
     if not options["exists"] and not source:
         return {"line": None, "message": "the spec has no testScript", "syntax": True}
     return run_steps(connection, test, variables)
@@ -110,6 +112,7 @@ def run_steps(
             if test["mode"] == "debug" and depth == 0:
                 prompt_at_failure(connection, test, variables, error, failure)
             return failure
+        # `obstacle` is the reason why no fork can start after this step, or None.
         step = connection.open("next", obstacle=forks.end_step() if forks else None).result()
         depth += 1
     return None

@@ -1,7 +1,7 @@
 """Reads the text in a screenshot with Tesseract.
 
-Tesseract is made for large dark print on a light page, so the picture is enlarged and inverted
-first.
+Tesseract is made for large dark print on a light page, so the picture is first enlarged, and
+inverted if it is mostly dark.
 
 `store` also runs this module as a program, on behalf of tools such as pytest, which may have no
 Tesseract of their own.

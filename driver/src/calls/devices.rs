@@ -21,7 +21,7 @@ pub(super) fn press_keys(
     require_screen(call)?;
     let delay = Duration::try_from_secs_f64(delay_seconds.unwrap_or(0.0)).unwrap_or_default();
     // The agent is our program inside the machine. A system that the test has installed on a disk
-    // may not run it.
+    // might not be running the agent.
     let has_agent = call.node.state().boot_disk.is_none();
     for key in keys {
         call.use_device(|machine| machine.press(&key))?;

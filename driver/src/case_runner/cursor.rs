@@ -54,13 +54,14 @@ pub(super) struct BranchCursor<'a> {
     is_running: bool,
     /// Whether `step` has run to its end without a failure.
     has_step_passed: bool,
-    /// When the latest snapshot was taken or restored. A later run of the test would have to repeat
-    /// the work since then.
+    /// When the latest snapshot was taken or restored. A later invocation of `store` would have to
+    /// repeat the work since then.
     unsaved_since: Instant,
-    /// The files that `testScript` has saved. They are left out of the results of the cases.
+    /// The files that `testScript` has saved on the host. They are left out of the results of the
+    /// cases.
     setup_files: SavedFileSet,
-    /// If the branch builds on a snapshot of an earlier run, the description of that snapshot's
-    /// step.
+    /// If the branch builds on a snapshot from an earlier invocation of `store`, the description of
+    /// that snapshot's step.
     resumed_after: Option<String>,
 }
 
@@ -133,8 +134,8 @@ impl<'a> BranchCursor<'a> {
     /// Answers the script's call `next`, which it makes after it has run a step or finished its
     /// replay. Returns the next step in the protocol's JSON, or `null` if the branch is at its end.
     ///
-    /// `fork_obstacle` is the script's reason why the finished step could not be replayed, if it
-    /// has one.
+    /// `fork_obstacle` is the script's reason why a new branch would be unable to replay the
+    /// finished step, if it has such a reason.
     pub(super) fn advance(&mut self, fork_obstacle: Option<String>) -> Result<Value> {
         if let Some(frozen_network) = self.frozen_network.take() {
             frozen_network.resume(self.network)?;
@@ -181,6 +182,7 @@ impl<'a> BranchCursor<'a> {
     /// machines.
     fn finish_step(&mut self, fork_obstacle: Option<String>) -> Result<bool> {
         let network = self.network;
+        // Under `--debug`, such a branch only repeats the steps before a failure, to open a prompt.
         let leads_to_prompt = self.task.prompt_at.is_some();
         reporting::collect_measurements(network, self.step)?;
         reporting::check_step_passed(network)?;
@@ -299,8 +301,8 @@ impl<'a> BranchCursor<'a> {
         continuations(self.tree, &self.task.runs, self.step).len() > 1
     }
 
-    /// Whether a snapshot after this step is needed by this run, or is likely to speed up a later
-    /// run.
+    /// Whether a snapshot after this step is needed now, or is likely to speed up a later
+    /// invocation of `store`.
     fn wants_snapshot(&self, has_next_step: bool) -> bool {
         if !self.runner.can_fork_after(self.step) {
             return false;
@@ -308,15 +310,15 @@ impl<'a> BranchCursor<'a> {
         if self.do_runs_diverge() || (has_next_step && self.context.settings.debug) {
             return true;
         }
-        // A later run can use a snapshot if other cases, which are cached or not selected now,
-        // continue differently from here. A snapshot also pays if repeating the work since the last
-        // snapshot would take longer than saving and restoring.
+        // A later invocation can use a snapshot if other cases, which are cached or not selected
+        // now, continue differently from here. A snapshot also pays if repeating the work since the
+        // last snapshot would take longer than saving and restoring.
         self.is_snapshot_cacheable()
             && (self.tree.steps[self.step].child_count > 1
                 || self.unsaved_since.elapsed() > snapshot::estimate_cost(self.network))
     }
 
-    /// Whether later runs may use a snapshot that is taken after this step.
+    /// Whether later invocations of `store` may use a snapshot that is taken after this step.
     fn is_snapshot_cacheable(&self) -> bool {
         self.context.is_cacheable()
             && (self.context.settings.repeat.is_none() || self.step == SETUP_STEP)

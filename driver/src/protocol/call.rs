@@ -69,8 +69,8 @@ pub(crate) enum ScriptCall {
 pub(crate) enum InvalidCall {
     /// The client gets this message as the call's error, and may go on.
     Rejected(String),
-    /// A [`FlowCall`] is malformed for this reason. The test fails, because it could not go on or
-    /// end.
+    /// A [`FlowCall`] is malformed for this reason. The test fails, because without that call the
+    /// test can neither go on nor end.
     MalformedFlow(String),
 }
 
@@ -145,7 +145,7 @@ fn describe_subject(params: &Value) -> String {
 pub(crate) enum FlowCall {
     /// Ends a step of the test, and asks for the next.
     Next {
-        /// Why a fork could not replay the step that has ended, if that is so.
+        /// If a fork would be unable to replay the step that has ended, the reason.
         #[serde(deserialize_with = "text_or_none")]
         obstacle: Option<String>,
     },
@@ -170,12 +170,12 @@ pub(crate) struct ScriptException {
     pub diverged_depth: Option<usize>,
 }
 
-/// A call about the connection, the log or the report. `call` is always the ID of another open
-/// call.
+/// A call about the connection, the log or the report. A field named `call` is the ID of another
+/// open call.
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum SessionCall {
-    /// Asks for the script, the machines' names and the mode.
+    /// Asks for the script, the machines' names and the mode, such as "check" or "debug".
     Describe,
     /// Gives the request's payload to another call as its input. An empty payload ends that input.
     Input {

@@ -26,8 +26,8 @@ pub(super) fn render(reports: &[&TestReport]) -> String {
 fn suites_of(report: &TestReport) -> Vec<JunitSuite> {
     let mut own_cases = vec![script_entry(report)];
     own_cases.extend(report.cases.iter().map(|case| case_entry(report, case)));
-    // A shared step can fail where no case ends. All its cases are then skipped, so the step itself
-    // has to appear as the failure.
+    // Cases that begin with the same steps share them. If a step fails that is not the last of any
+    // case, all its cases are skipped, so the step itself has to appear as the failure.
     for case in report.failed_steps() {
         if case.outcome == TestOutcome::Skipped {
             own_cases.push(JunitCase {

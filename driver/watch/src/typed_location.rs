@@ -1,7 +1,8 @@
 //! Navigates from a variable to its members, its elements and what it points to.
 //!
 //! A *watch* reports each time that a program in a virtual machine (the *guest*) reaches a function
-//! or a line. Its *captures* are the expressions whose values it reports. A *record* is a struct, a
+//! or a line. Its *captures* are the expressions whose values it reports. A capture that ends in
+//! `:string` or `:bytes` reads text or raw bytes instead of a number. A *record* is a struct, a
 //! class or a union.
 //!
 //! No memory is read here. Each step uses the variable's type to extend the chain of offsets and

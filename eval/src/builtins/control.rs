@@ -12,7 +12,7 @@ use crate::value::Strictness::{Lazy, Strict};
 use crate::value::{Attr, NixBuiltin, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("typeOf", &[Strict], |interp, args| {
         Ok(interp.symbols.string(type_of(args[0])).into())

@@ -7,7 +7,7 @@ use crate::value::Strictness::Strict;
 use crate::value::{NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("add", &[Strict, Strict], |interp, args| {
         operators::arithmetic(interp, Arithmetic::Add, args[0], args[1])

@@ -1,6 +1,7 @@
 //! The part of remote execution that runs on a worker of the cluster. The cluster starts it as the command
 //! of an *action*, with the action's input files in the current directory. It unpacks those files into a
 //! store, runs the *job* (one build or test), and writes the action's output files to the same directory.
+//! The *manifest* is the input file that describes the job.
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
@@ -36,6 +37,7 @@ pub fn run_worker(
     let manifest = fs::read(MANIFEST_FILE).path_context("read", MANIFEST_FILE.as_ref())?;
     let manifest: ActionManifest<WorkerRequest> =
         serde_json::from_slice(&manifest).path_context("read", MANIFEST_FILE.as_ref())?;
+    // Only a test has settings.
     let is_test = manifest.job.settings.is_some();
     let deadline = match manifest.timeout {
         Some(timeout) if is_test => Some(cancel_before_timeout(timeout, cancellation)),

@@ -1,7 +1,7 @@
 //! Computes the SHA-256 of a stream, such as a NAR.
 //!
 //! SHA-256 cannot be parallelised. So a long stream is hashed on its own thread, while the calling
-//! thread reads the files and computes their BLAKE3 hashes.
+//! thread produces the stream and computes the BLAKE3 hashes of the files in it.
 
 use std::sync::mpsc;
 use std::{mem, thread};

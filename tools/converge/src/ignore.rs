@@ -12,6 +12,9 @@ use crate::script::ConfigScript;
 /// What is ignored unless the user sets `ignore.defaults = false`. Each entry has the kind of
 /// thing, the kind of change, and the patterns of names. A test checks that the manual lists the
 /// same patterns.
+///
+/// `Contents` ignores added, removed and modified files, but not changed permissions. `Rewrites`
+/// ignores only files that are written again with the same bytes.
 pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
     (
         Subject::File,
@@ -98,7 +101,7 @@ pub(super) fn rules_for(script: &ConfigScript) -> Vec<IgnoreRule> {
         }
     }
     // Puppet and Ansible run inside the scripts in `helpers/`, whose processes must not count as
-    // changes. They have the scratch directory in their command lines.
+    // changes. Their command lines name the scratch directory, where `store` puts those scripts.
     add(Subject::Process, IgnoreScope::Everything, format!("*{SCRATCH_DIR}*"));
     rules
 }

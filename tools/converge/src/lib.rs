@@ -119,7 +119,7 @@ impl Builtin for ConvergeBuiltin {
     }
 }
 
-/// Records the run as a pass or a failure of its inputs, and marks a pass as flaky if they failed before.
+/// Records the run as a pass or a failure, and marks a pass as flaky if the same inputs have failed before.
 ///
 /// `error` is what ended the run early. An interrupt or a fault of the host does not count as a
 /// failure of the script. Findings from before such an error do count.

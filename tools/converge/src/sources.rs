@@ -1,6 +1,6 @@
 //! Works out which of the user's files an Ansible playbook or Puppet's Hiera configuration needs.
 //!
-//! A script may lie in a directory that also holds private files, such as a home directory. So only the
+//! Either may lie in a directory that also holds private files, such as a home directory. So only the
 //! files that are selected here are copied into the store.
 
 mod jinja;

@@ -1,5 +1,7 @@
 //! The cache of `store run --cache`: the cache key of a command, and the store object that holds its result.
 //!
+//! `store run` runs one command in a sandbox, on copies of the input files that the user has declared.
+//!
 //! A cached result contains what the command printed, its coverage counters, and those of its output
 //! files that it created or changed. Only successful runs are cached. Failures go into a failure
 //! history, which keeps a flaky command from being cached again until it has passed several times.

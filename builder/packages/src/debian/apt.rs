@@ -79,9 +79,9 @@ impl Apt {
 
     /// Sets the repositories to use. `sources_list` has the format of sources.list(5).
     pub(crate) fn set_sources(&self, sources_list: &str) -> Result<()> {
-        // apt spends seconds on rebuilding its binary cache if the list of sources, or the directory of
-        // further lists, is newer than that cache. So both get the timestamp of store objects, which is in
-        // 1970.
+        // apt spends seconds on rebuilding its binary cache if `sources.list`, or the directory that stands
+        // in for `sources.list.d`, is newer than that cache. So both get the timestamp of store objects,
+        // which is in 1970.
         files::set_store_time(&self.write_config("sources.list", sources_list)?)?;
         files::set_store_time(&self.config.join("empty"))
     }

@@ -19,7 +19,7 @@ use super::requirements::Requirements;
 
 const SCRIPT: &str = include_str!("run_pip.py");
 /// Starts Debian's Python with Debian's dynamic loader and libraries, instead of the host's. `--argv0`
-/// makes Python take this script for its own executable, so that its subprocesses start the same way.
+/// makes Python take this launcher for its own executable, so that its subprocesses start the same way.
 const LAUNCHER: &str = r#"#!/bin/sh
 libraries=$PYTHONHOME/lib/x86_64-linux-gnu
 exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" --argv0 "$0" "$PYTHONHOME/bin/python3" "$@"
@@ -91,7 +91,7 @@ impl Pip {
         downloaded.pop().ok_or_else(|| Error::failure("pip has downloaded nothing"))
     }
 
-    /// Runs `pip download` through the script, and returns the paths of the downloaded files.
+    /// Runs `pip download` through `run_pip.py`, and returns the paths of the downloaded files.
     fn run(
         &self,
         requirements: &Requirements,

@@ -55,6 +55,7 @@ pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
     let layers = c"lowerdir=/export/root,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "overlay", "/new", layers)?;
     raise_read_ahead();
+    // This is writable space for uses that an overlay does not support, such as an NFS export.
     create_directory("/disk/plain")?;
     mounts::mount_before_switch("/export/root", shows_layers)?;
     for (_, mount_point) in KERNEL_FILE_SYSTEMS {

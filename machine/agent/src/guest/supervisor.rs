@@ -1,6 +1,6 @@
-//! The supervisor of a container. It is the executable of our agent in another mode. It runs on the
-//! host, lasts across all of the container's boots, and serves the requests in
-//! [`store_agent::container`].
+//! The supervisor of a container. It is another mode of the executable of the *agent*, our program
+//! inside each machine of a test. The supervisor runs on the host, lasts across all of the
+//! container's boots, and serves the requests in [`store_agent::container`].
 //!
 //! The supervisor has a user namespace of its own, in which it mounts what the container may see.
 //! Each boot gets a nested user namespace. In that nested namespace, the kernel locks the

@@ -35,8 +35,8 @@ const MAX_DOWNLOADS: usize = 512;
 const ENTRY_OVERHEAD: u64 = 4096;
 
 /// Maps the name under which a client has uploaded a NAR to the server's own [`file_stem`] for that NAR.
-/// Nix caches the narinfo that it has uploaded for a month, and so asks for the NAR under the name that Nix
-/// chose.
+/// For a month after an upload, Nix uses its own copy of the narinfo, and so asks for the NAR under the name
+/// that Nix chose.
 struct UploadedName;
 
 impl CacheEntry for UploadedName {
@@ -115,7 +115,8 @@ pub(super) async fn handle(
     Ok(body.into_response(content_type(name)))
 }
 
-/// Returns the server's name for an object's NAR, without the directory and the extensions.
+/// Returns the server's name for an object's NAR, without the directory and the extensions. `claim` is the
+/// object's metadata, as a narinfo states it.
 pub(super) fn file_stem(claim: &ClaimedInfo) -> String {
     format!(
         "{}-{}",

@@ -6,7 +6,8 @@
 //! The layout matches the initramfs of our virtual machines, so that both can boot with the same
 //! code: the root file system and the store are in `/export`, and the writable disk is at `/disk`.
 //! The overlay of the disk over the root file system is at `/merged`, and the host's own root moves
-//! to `/host`.
+//! to `/host`. `/disk/plain` is writable space outside the overlay, and `/new` is the mount point
+//! for the container's root.
 
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File, Permissions};
@@ -70,7 +71,8 @@ pub(super) fn host_path(path: impl AsRef<OsStr>) -> PathBuf {
     [OsStr::new("/host"), path.as_ref()].join(OsStr::new("")).into()
 }
 
-/// Makes the container's root user the owner of a file.
+/// Makes the container's root user the owner of a file. With `IdMapping::Shifted`, each ID of the
+/// container is one higher in the supervisor's namespace, so that user has the ID 1.
 pub(super) fn chown_to_root(path: &Path, ids: IdMapping) -> Result<()> {
     let root = Some((ids == IdMapping::Shifted).into());
     lchown(path, root, root).context(format_args!("hand over {}", path.display()))
@@ -91,6 +93,7 @@ fn bind(from: &Path, to: &Path) -> io::Result<()> {
 /// the host's file is unchanged. The path must not lead through a symbolic link.
 fn apply_metadata(metadata: &FileMetadata, ids: IdMapping) -> io::Result<()> {
     let path = Path::new("/merged").join(&metadata.path);
+    // With `IdMapping::One`, the container has no user but root.
     if ids != IdMapping::One && metadata.uid.max(metadata.gid) < ID_COUNT {
         let id_offset = u32::from(ids == IdMapping::Shifted);
         lchown(&path, Some(id_offset + metadata.uid), Some(id_offset + metadata.gid))?;
