@@ -47,8 +47,9 @@ fn main() -> ExitCode {
 /// Parses the process's arguments. Exits if they are wrong, or if they ask for help or the version.
 fn parse_command_line() -> CommandLine {
     CommandLine::try_parse_from(arguments()).unwrap_or_else(|error| {
-        // clap also reports `--help` as an error. So the arguments are parsed again here with the
-        // grouped help, and a run that needs no help spends no time on grouping it.
+        // clap also reports `--help` as an error. So the arguments are parsed again here, with a
+        // help text that lists the subcommands in groups. A run that needs no help thus spends no
+        // time on building that text.
         let command = help::group_commands(CommandLine::command());
         command.try_get_matches_from(arguments()).err().unwrap_or(error).exit()
     })

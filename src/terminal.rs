@@ -91,7 +91,8 @@ pub(crate) fn progress_display() -> MutexGuard<'static, ProgressDisplay> {
 #[derive(Default)]
 pub(crate) struct ProgressDisplay {
     running: Vec<RunningTask>,
-    /// The number of tasks that have been queued so far, not counting downloads.
+    /// The number of tasks that have been queued so far. Downloads from URLs and package mirrors do not
+    /// count, and neither do `Quiet` tasks, which are too quick to be worth showing.
     queued_tasks: usize,
     /// How many of `queued_tasks` have finished.
     finished_tasks: usize,

@@ -1,5 +1,5 @@
-//! Compiles this crate's one C file, and hashes all its sources. The hash goes into cache keys, so that a
-//! change to the code that generates derivations invalidates what was cached about them.
+//! Compiles this crate's one C file, and hashes all of the crate's sources. The hash goes into cache keys,
+//! so that a change to the code that generates derivations invalidates what was cached about them.
 
 use std::path::Path;
 use std::process::Command;

@@ -17,14 +17,16 @@ pub(crate) struct ReadyDerivation {
     /// is Rust code in this program.
     pub rootfs: Option<StorePath>,
     pub task: ProgressTask,
-    /// For a fixed-output derivation, a key that stands for its URL or script. See `fetch_origin`.
+    /// For a fixed-output derivation, a cache key that stands for its URL or script. It reveals a URL
+    /// that has changed while the hash has not. See the module `fetch_origin`.
     pub origin: Option<StorePath>,
     /// The cached outputs, if there are any. A derivation with cached outputs runs only under
     /// `--check`, which compares the new outputs with these.
     pub cached_outputs: Option<Outputs>,
     /// Whether the derivation is a target of `--check`.
     pub is_check: bool,
-    /// For a test, the cache key of the unresolved derivation and the lock file. See `alias_keys`.
+    /// For a test, a second cache key, which is known before any input is built. It is a hash of the
+    /// derivation at `path` and of `store.lock`, which pins the packages. See the module `alias_keys`.
     pub test_alias_key: Option<StorePath>,
 }
 

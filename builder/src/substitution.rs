@@ -50,7 +50,8 @@ pub(crate) struct CacheQuery {
     history: Option<HistoryKey>,
     /// Alternative ways to get the result. They are tried in order until one succeeds.
     requests: Vec<SubstituteRequest>,
-    /// For a fixed-output derivation, the key that stands for its URL or script. See `fetch_origin`.
+    /// For a fixed-output derivation, a cache key that stands for its URL or script. It reveals a URL
+    /// that has changed while the hash has not. See the module `fetch_origin`.
     origin: Option<StorePath>,
 }
 
@@ -130,8 +131,8 @@ pub(crate) fn result_query(
     if builder.substituter.is_none() {
         return Ok(None);
     }
-    // The lookup fails for a derivation that only lists packages. The package provider replaces
-    // such a derivation with another, so it has no result of its own.
+    // The lookup fails for a derivation that only lists packages to install. Another derivation is
+    // realised in its place, so it has no result of its own.
     let Ok(builtin) = builder.builtin(derivation) else { return Ok(None) };
     if builtin.is_some_and(|builtin| !builtin.is_worth_substituting(derivation))
         || !builder.may_use_cache(path, derivation)

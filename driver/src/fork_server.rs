@@ -140,7 +140,8 @@ fn restore_network(network: &TestNetwork<'_>, prepared: &Snapshot) -> Result<()>
         .hint("the next run prepares it again"))
 }
 
-/// Prepares the network of one fork by running `testScript` again, because there is no snapshot.
+/// Prepares the network of one fork by running `testScript` again. This is for machines of which
+/// no snapshot could be taken, such as containers.
 fn run_test_script(network: &TestNetwork<'_>) -> Result<()> {
     let script = ScriptProcess::start(network.context, ScriptMode::Run, network.log)?;
     let end = script.serve(network, &[], None, &mut |_| Ok(Value::Null));

@@ -65,7 +65,7 @@ pub(crate) struct StepFailure {
     /// Is `false` if only the case has failed, for example by exceeding its timeout. The step may
     /// then still pass for other cases.
     is_step_to_blame: bool,
-    /// The latest snapshot before the step.
+    /// The latest snapshot of the machines before the step.
     pub fork_point: Option<Arc<ForkPoint>>,
 }
 

@@ -3,9 +3,10 @@
 //! A *branch* is one network of machines and one Python process, which run some of a test's cases.
 //! A *case* is one scenario of the test.
 //!
-//! The timeline has an entry for each call of the script, the results of subtests, and the events
-//! of *watches*, which are breakpoints that the script has set. It also keeps the time that counts
-//! towards a case's timeout.
+//! The timeline has an entry for each call that the Python script makes, such as `succeed`. It has
+//! the results of the script's `with subtest(…)` blocks, and the events of *watches*, which are
+//! breakpoints that the script has set. It also keeps the time that counts towards a case's
+//! timeout.
 
 use std::time::{Duration, Instant};
 
@@ -137,7 +138,7 @@ impl<'a> Timeline<'a> {
         self.restore(TimelineRecord::default());
     }
 
-    /// Returns the call on a machine that has ended last.
+    /// Of the calls that belong to a machine, returns the one that has ended last.
     pub(crate) fn last_machine_call(&self) -> Option<CallRecord> {
         self.state.lock().record.calls.iter().rfind(|call| !call.machine.is_empty()).cloned()
     }

@@ -2,8 +2,8 @@
 //! been loaded from it, and the open blobs. A listing stays in memory for as long as the `Exporter`
 //! exists.
 //!
-//! A *view* is a read-only file system that shows a chosen set of store objects. A *blob* is the
-//! store's single copy of one file content, named by its hash.
+//! A *view* is a read-only file system that shows a chosen set of store objects, and an `Exporter`
+//! creates views. A *blob* is the store's single copy of one file content, named by its hash.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -38,14 +38,15 @@ impl ObjectCache {
         get_or_load(&self.objects, path, || self.store.tree(path).map(LoadedObject::from_tree))
     }
 
-    /// Returns the merged listing of the root file system whose top layer is `path`.
+    /// Returns the merged listing of a root file system, which the store keeps as a chain of
+    /// layers. `path` is the top layer.
     pub(crate) fn rootfs(&self, path: &StorePath) -> Result<Arc<LoadedObject>> {
         let load = || Rootfs::load(&self.store, path).map(LoadedObject::from_rootfs);
         get_or_load(&self.root_file_systems, path, load)
     }
 }
 
-/// The lock is held while `load` runs, so that guests which boot together do the work only once.
+/// The lock is held while `load` runs, so that VMs which boot together do the work only once.
 fn get_or_load(
     cache: &LoadedObjects,
     path: &StorePath,

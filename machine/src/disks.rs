@@ -23,15 +23,15 @@ pub struct Disks {
     /// The disk files. They are opened before QEMU runs, because QEMU could replace them with
     /// symbolic links to the host's files.
     pub(crate) files: Vec<File>,
-    /// A container has no disk files. Its disk is a tmpfs that this process on the host keeps
-    /// mounted, and that cannot be saved.
+    /// A container has no disk files. Its disk is a tmpfs, which cannot be saved. The container's
+    /// supervisor, a separate process on the host, keeps that tmpfs mounted.
     pub(crate) supervisor: Option<SupervisorClient>,
 }
 
 impl Disks {
     /// Adds the image `name` to a snapshot. The image holds the disks and, if the machine is
     /// running, its RAM and the state of its devices. A running `machine` must be frozen. The image
-    /// may share data with `base`.
+    /// may share data with `base`, the image that the machine was last restored from or saved to.
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,

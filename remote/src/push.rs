@@ -38,14 +38,15 @@ pub struct PushSummary {
     pub results: usize,
     /// How many of the selected results the cache lacked, or had without our signature.
     pub new_results: usize,
-    /// The objects that stay local because of files that Git ignores, each with the reason.
+    /// The objects that were not uploaded, each with the reason. They contain, refer to or were built
+    /// from files that Git ignores, which count as private.
     pub left_out: BTreeMap<StorePath, String>,
     /// How many failure histories had entries that the cache lacked.
     pub new_failures: usize,
 }
 
-/// Uploads the closures of `objects`, whatever else `options` selects, and the cached results that lead to
-/// those objects. Everything is signed with `key`.
+/// Uploads the closures of `objects`, whatever else `options` selects, and the cached results whose
+/// outputs are all among those objects. Everything is signed with `key`.
 pub fn push(
     cache: &BinaryCache,
     store: &Store,

@@ -68,6 +68,7 @@ pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Re
         if expression.text.is_some() { expression.name() } else { Expression::new(".").name() };
     let name = name.unwrap_or("converge".into());
     let store = evaluation.store()?;
+    // Once the check starts, `link` points at a report which says that the check has not finished.
     if let Some(link) = link {
         PlaceholderReport {
             store: store.clone(),

@@ -1,5 +1,5 @@
 //! The resource limits of builds. The same struct is filled from flags, from environment variables, and
-//! from the table `limits` in `config.toml`.
+//! from the table `limits` in `config.toml`, in descending order of precedence.
 
 use std::env;
 use std::fmt::Display;

@@ -9,8 +9,9 @@
 //! | frame | A group of pages in a pack that are compressed together |
 //! | index | A file that gives the location of every page of an image that is not zero |
 //!
-//! Images are incremental. A page that the previous image already has is not stored again: the
-//! index points into the pack of an earlier snapshot instead.
+//! Images are incremental. The image that the machine was last restored from or saved to may
+//! already have a page. Such a page is not stored again: the index points into the pack of an
+//! earlier snapshot instead.
 
 mod save;
 #[cfg(test)]
@@ -28,7 +29,7 @@ use crate::Snapshot;
 
 const PAGE_SIZE: usize = 4096;
 /// Larger frames would compress only a little better. Later images could reuse them less often,
-/// because a frame is reused only if a third of its pages are still needed.
+/// because a frame is reused only if at least a third of its pages are still needed.
 const PAGES_PER_FRAME: usize = 256;
 
 /// One machine's image in a snapshot that is in the store.

@@ -1,7 +1,8 @@
-//! The Debian package source: from package names, through the lock file, to root file systems.
+//! Debian as a *source* of packages (not to be confused with Debian's source packages): from package names,
+//! through the lock file `store.lock`, to root file systems.
 //!
-//! 1. In Nix, `pkgs.NAME` is a small *marker* object that names a package (`marker`). A closure asks for
-//!    the packages of all markers in it (`selection`).
+//! 1. In Nix, `pkgs.NAME` is a small *marker* object that names a package (`marker`). A build or a machine
+//!    gets the packages of all markers in its closure (`selection`).
 //! 2. The host's apt chooses versions and dependencies for that set of names, and checks their signatures
 //!    (`apt`, `index`). Its choice is pinned by hash in the lock file, after which apt is not needed.
 //! 3. `recipes` generates the derivations that download the pinned packages (`download`) and install them
@@ -172,7 +173,7 @@ impl DebianSource {
     }
 
     /// Pins the source package that is called `name`, or that builds the binary package `name`. Returns
-    /// the source package's name and description.
+    /// the source package's name and its entry in the lock file.
     pub(crate) fn source_package(&self, name: &str) -> Result<(String, SourcePackage)> {
         let name = self.source_name(name)?.unwrap_or_else(|| name.to_owned());
         let source = self.context.with_lock_file(|lock_file| {
@@ -283,7 +284,7 @@ impl DebianSource {
             &source_package::providers(&available),
         );
         // A rebuilt package has to have the same version as the other binary packages of its source, which
-        // may not be rebuilt. So the pinned versions are preferred to those on the mirror.
+        // might still come from Debian. So the pinned versions are preferred to those on the mirror.
         let binaries = lock_file
             .packages()
             .values()

@@ -1,4 +1,4 @@
-//! The control flow graph of a function in gcc's coverage notes, and how often each arc was taken.
+//! The control flow graph of a function in gcc's coverage notes (`.gcno`), and how often each arc was taken.
 //!
 //! To save time, gcc puts no counters on the arcs of a spanning tree. Their counts follow from the rule
 //! that a block is left as often as it is entered. Counters come from untrusted programs, so all
@@ -31,7 +31,7 @@ pub(super) struct BasicBlock {
 /// Some lines of one source file.
 #[derive(Clone)]
 pub(super) struct SourceLines {
-    /// An index into the unit's list of files.
+    /// An index into the translation unit's list of source files.
     pub file: usize,
     pub lines: Vec<u32>,
 }

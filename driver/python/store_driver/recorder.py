@@ -5,9 +5,9 @@ scenarios (*cases*) that follow it. A *fork* is a copy of a test's machines that
 snapshot. The snapshot does not hold the Python process, so a fork needs a new process with the same
 variables.
 
-A step's record holds the answers to its calls, which come from the *driver*, the part of `store`
-that runs the machines. The record also holds the values that the step got from elsewhere, such as
-clocks.
+A *call* is a request that a step sends to the *driver*, the part of `store` that runs the machines.
+A step's record holds the driver's answers to its calls. The record also holds the values that the
+step got from elsewhere, such as clocks.
 
 In a replay, the step's code runs again, but its calls never reach the machines: they get the
 recorded answers. If the code behaves differently from the first time, the replay has *diverged*.
@@ -31,7 +31,7 @@ RECORD_DIRECTORY = "/journal"
 MAX_RECORD_BYTES = 256 << 20
 # These calls steer the script or another call, and are not part of a step's record.
 UNRECORDED_METHODS = {"next", "finish", "explain", "input", "cancel", "resize"}
-# At the end of a step, calls that are still closing get this many seconds to finish.
+# At the end of a step, calls that have no result yet get this many seconds to finish.
 CLOSE_TIMEOUT = 2.0
 # A replayed call has diverged if the script waits for it through this many polling intervals
 # without sending it input.
@@ -51,6 +51,7 @@ class StepRecord:
     # The key is a call's method and parameters, as JSON. Identical calls are kept in order.
     calls: dict[str, deque[RecordedCall]] = field(default_factory=lambda: defaultdict(deque))
     values: dict[Hashable, deque[Any]] = field(default_factory=lambda: defaultdict(deque))
+    # The script's saved variables and its clocks at the end of the step.
     final_state: Any = None
 
 

@@ -1,4 +1,4 @@
-"""Finds the plugin's options whose values pytest would take for paths of tests.
+"""Finds the options of our pytest plugin whose values pytest would take for paths of tests.
 
 pytest chooses its root directory and its settings file before it loads plugins. At that point it
 does not know that `--store-spec` takes a value, so `--store-spec PATH` makes it look for settings

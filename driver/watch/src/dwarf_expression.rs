@@ -17,7 +17,8 @@ use crate::location::{Piece, VariableLocation, XMM0};
 use crate::scope::{CallPhase, VariableScope};
 
 impl VariableScope<'_> {
-    /// Returns where a variable or a constant is at this scope's instruction.
+    /// Returns where a variable or a constant is when the program is at this scope's instruction,
+    /// `self.address`.
     pub(crate) fn location_of(&self, die: &Die<'_>) -> Option<VariableLocation> {
         match die.constant_value() {
             Some(value) => Some(VariableLocation::Value(Operand::new(Base::Zero, value as i64))),

@@ -4,7 +4,8 @@
 //! the rare cases and the errors are kept out of line.
 //!
 //! A *formal* is one name in a set pattern such as `{ a, b ? 1 }`. A *symbol* is the number that a
-//! name gets when it is interned.
+//! name gets when it is interned. A *plain* parameter is one without a set pattern. The curried
+//! form `a: b: body` is compiled as one function with two plain parameters.
 
 use hashbrown::HashSet;
 

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 /// A parsed `{ a, b ? 1, ... }`.
 #[derive(Clone, Copy)]
 struct SetPattern<'a> {
-    /// Sorted by symbol, and then by position.
+    /// Sorted by symbol (the number of the interned name), and then by position in the source.
     formals: &'a [FormalDefinition<'a>],
     ellipsis: bool,
 }

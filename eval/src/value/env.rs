@@ -1,5 +1,7 @@
 //! Environments, which hold the values of variables at run time. Each function call, `let`,
 //! recursive set and `with` allocates one on the garbage-collected heap.
+//!
+//! "The compiler" below is this crate's compiler of Nix code, and not rustc.
 
 use super::RawValue;
 use crate::heap::Heap;
@@ -22,7 +24,7 @@ impl Env {
     #[inline(always)]
     pub(crate) fn child(self, heap: &Heap, slots: usize) -> Env {
         let address = heap.alloc_traced(1 + slots);
-        // SAFETY: the cell is new, and at least one word long.
+        // SAFETY: the allocation is new, and at least one word long.
         unsafe { address.write(self.0 as u64) };
         Env(address)
     }

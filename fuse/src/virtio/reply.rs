@@ -1,5 +1,5 @@
 //! Encodes a view's lookups, attributes and directory listings in the FUSE wire format, for a
-//! guest.
+//! virtual machine (the *guest*).
 //!
 //! A *view* is a read-only file system that shows a chosen set of store objects.
 
@@ -86,7 +86,7 @@ pub(super) fn encode_listing(
     // its cache once an empty reply has marked the end (see `fuse_readdir_uncached`). A reply that
     // is too short for an entry also ends the listing for the reader, but leaves the cache
     // incomplete, so the next reader asks again. A directory whose listing can change is therefore
-    // ended in that way.
+    // ended with such a short reply.
     if reply.is_empty() && view.is_listing_mutable(directory) {
         reply.resize(ENTRY_ALIGNMENT, 0);
     }

@@ -1,5 +1,5 @@
 //! Saves and loads the state of QEMU's devices, by migrating to or from a file. The migration
-//! leaves the RAM out, because the snapshot reads that directly from its memory file.
+//! leaves the RAM out, because a snapshot copies the RAM directly from the file that backs it.
 //!
 //! QEMU runs in a sandbox and is not trusted, because a guest may have taken it over.
 
@@ -78,7 +78,7 @@ pub(super) fn load(
 fn migrate(monitor: &QmpClient, command: &str) -> Result<()> {
     let without_ram = json!([{ "capability": "x-ignore-shared", "state": true }]);
     monitor.execute("migrate-set-capabilities", json!({ "capabilities": without_ram }))?;
-    // A restored guest is on a new switch, so it need not announce its addresses.
+    // A restored guest is on a new virtual Ethernet switch, so it need not announce its addresses.
     let settings = json!({ "announce-rounds": 0, "max-bandwidth": 1_u64 << 40 });
     monitor.execute("migrate-set-parameters", settings)?;
     monitor.execute(command, json!({ "uri": format!("file:{MACHINE_DIR}/{STATE_FILE}") }))?;

@@ -1,4 +1,5 @@
-//! The network faults that a test injects between machines, and their effect on each frame.
+//! The network faults that a test injects between machines, and their effect on each Ethernet frame
+//! that the virtual switch forwards.
 
 use std::collections::HashMap;
 use std::time::Duration;

@@ -1,4 +1,6 @@
-//! The configuration script under test, as `lib/converge` passes it in JSON.
+//! The configuration script that `store converge` tests, as the Nix code in `lib/converge` passes it in
+//! JSON. The test runs the script's actions in various orders, and checks that running an action again
+//! changes nothing.
 //!
 //! A script either lists shell commands as its actions, or names a tool: Puppet or Ansible. A tool is slow
 //! to start, so it stays loaded in the machine, inside a helper from `helpers/` that forks for each action.
@@ -9,8 +11,8 @@
 //! `store` runs in the machine. For each action, it:
 //!
 //! 1. reads a newline from the named pipe `go`;
-//! 2. reads the file `input`. Its first line has the action's index and the word "first" or "again". The
-//!    rest is the helper's own state, as the previous action left it;
+//! 2. reads the file `input`. Its first line has the action's index and the word "first" or, for a
+//!    repeated run, "again". The rest is the helper's own state, as the previous action left it;
 //! 3. runs the action, and writes its new state to `output` and its messages to `log`;
 //! 4. writes the exit status to the named pipe `done`.
 //!
@@ -30,7 +32,7 @@ pub(super) struct ConfigScript {
     pub tool: Option<ConfigTool>,
     /// For each kind of thing that can change, the patterns of names whose changes do not count.
     pub ignore: BTreeMap<Subject, Vec<String>>,
-    /// Whether the default patterns are ignored too.
+    /// Whether the built-in patterns in `ignore.rs` apply too.
     pub ignore_defaults: bool,
     /// The time limit for each action.
     #[serde(rename = "timeout")]
@@ -39,7 +41,7 @@ pub(super) struct ConfigScript {
     pub pairwise: bool,
     /// Whether an earlier state may be reached by rolling back the files of the running machine.
     pub reuse_machine: bool,
-    /// Whether to only print the plan, and run no action.
+    /// Whether to only print the planned sequences of actions, and run no action.
     pub plan_only: bool,
 }
 

@@ -1,4 +1,6 @@
-//! The sequence of steps in `store run`, with and without `--cache`.
+//! The sequence of steps in `store run`, with and without `--cache`. `store run` runs a command in a
+//! sandbox that has the requested packages. It copies the command's *inputs*, which are files of the host,
+//! into a work directory, and copies its *outputs* back afterwards.
 //!
 //! Each run has a scratch directory, the *run directory*. It contains the command's work directory, its
 //! coverage counters and sanitizer logs, and, with `--cache`, a recording of what the command printed.
@@ -45,7 +47,8 @@ pub fn run(
     let invocation = Invocation::new(request, &current_directory()?)?;
     let mut excluded = vec![request.store_directory];
     if request.cache {
-        // Otherwise the outputs of one run would be inputs of the next, and would change its cache key.
+        // Outputs that are not also named as inputs are left out of the input directories. Otherwise the
+        // outputs of one run would be inputs of the next, and would change its cache key.
         excluded.extend(invocation.pure_outputs());
         if invocation.secrets.is_empty() {
             return run_with_cache(request, &invocation, &excluded, services, frontend);
@@ -159,7 +162,8 @@ impl<'a> CommandRun<'a> {
         Ok(Self { store, invocation, environment, frontend, scratch, directory, instrumentation })
     }
 
-    /// Copies the inputs into the work directory, and returns a sandbox that is ready to start.
+    /// Copies the inputs into the work directory, and returns a sandbox that is ready to start. With
+    /// `normalise_inputs`, the copies get fixed modes and modification times.
     fn prepare(
         &self,
         inputs: &[ListedInput<'_>],
@@ -226,7 +230,7 @@ impl<'a> CommandRun<'a> {
     }
 
     /// Returns whether the command itself has failed. An output that cannot be copied to the host does
-    /// not count, and neither does `--fail-under`.
+    /// not count, and neither does coverage below the minimum that `--fail-under` sets.
     fn command_has_failed(&self, status: ExitStatus) -> bool {
         let work_directory = self.directory.join(WORK_DIRECTORY);
         let is_missing =

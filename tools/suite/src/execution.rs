@@ -1,4 +1,5 @@
-//! Runs one test of a suite in a sandbox of its own, or takes its result from the cache.
+//! Runs one test of a suite in a sandbox of its own, or takes its result from the cache. A *test* is a list
+//! of inputs for a C program whose coverage `store suite` measures.
 //!
 //! The sandbox runs `helpers/launcher.c`, which starts the instrumented program, measures it, and
 //! reports through a socket. The program reads the test's inputs from stdin, and keeps its coverage
@@ -172,6 +173,7 @@ impl<'a> TestRunner<'a> {
             wall_seconds: report.wall_seconds,
             peak_memory: report.peak_memory,
         };
+        // gcov's counts only add up if the program ended in a call, such as `exit` or `abort`.
         let ended_in_call = return_code >= 0 || return_code == -libc::SIGABRT;
         let reached = self.program.reached_goals(&counter_bytes[HEADER_SIZE..], ended_in_call);
         let result = (execution, reached);
@@ -195,7 +197,8 @@ impl<'a> TestRunner<'a> {
         Ok(TestRun { execution, reached, is_cached: false })
     }
 
-    /// Returns the sandbox for a test. It has the compiler's `/usr`, and an empty `/tmp` to work in.
+    /// Returns the sandbox for a test. It has the `/usr` that the program was compiled with, and an empty
+    /// `/tmp` to work in.
     fn sandbox(&self, worker: usize) -> Sandbox {
         let limits = self.options.limits;
         let mut sandbox = Sandbox::new(SandboxRootfs::Empty, "/test/launcher");

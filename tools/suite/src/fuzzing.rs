@@ -4,7 +4,8 @@
 use crate::c_source::CSource;
 use crate::{c_tokens, instrument};
 
-/// Instruments preprocessed C for a call and for branches. Returns whether the text was accepted as C.
+/// Inserts marks into preprocessed C twice: once into the function `reach_error`, and once into every
+/// branch. Returns whether the text was accepted as C.
 pub fn marks(text: &[u8]) -> bool {
     let Some(source) = CSource::parse(text) else { return false };
     check_only_tokens_were_added(text, &instrument::mark_call(&source, "reach_error"));

@@ -1,7 +1,9 @@
-//! A compact text format that maps the name of each package on the mirror to a value, such as its version.
+//! A compact text format that maps the name of each package on the Debian mirror to a value, such as its
+//! version.
 //!
-//! A listing has one line "NAME VALUE" for each package, sorted by name. Every evaluation that uses `pkgs`
-//! reads a listing with tens of thousands of lines. So a listing is searched as text, without being parsed.
+//! A listing has one line "NAME VALUE" for each package, sorted by name. Every Nix evaluation that uses
+//! the package set `pkgs` reads a listing with tens of thousands of lines. So a listing is searched as text,
+//! without being parsed.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;

@@ -146,8 +146,8 @@ impl Monitor {
     }
 
     /// Collects new hits and sends them, removes the one-shot watches that have had their hit, and
-    /// answers the requests that have completed. Lost hits are counted at each heartbeat, and also
-    /// whenever `is_flush` is set.
+    /// answers the requests that have completed. Hits that were lost to a full ring buffer are
+    /// counted every `HEARTBEAT_NANOS`, and also whenever `is_flush` is set.
     fn process_events(&mut self, is_flush: bool) -> Result<()> {
         self.tracer.handle_events(&mut self.hits);
         self.uprobes.drain(&mut self.hits);

@@ -3,6 +3,7 @@
 //!
 //! Before the switch, the new root is at `/new`, and the machine's disk is at `/disk`. `/export`
 //! has the read-only files from the host: the root file system in `root`, and the store in `store`.
+//! The new root is an overlay of `/export/root` and the writable `/disk/upper`.
 
 use std::ffi::CStr;
 use std::fs;
@@ -16,7 +17,7 @@ use crate::{OperationContext, Result, instrumentation};
 
 /// Mounts everything in `/new` whose source is unreachable after the switch. The new `/run` gets
 /// the directories that the root file system at `rootfs` has in its `run`. With `shows_layers`, the
-/// two layers of the root's overlay are mounted too, for tracking changes.
+/// two layers of the root's overlay are mounted too, so that changed files can be found.
 pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool) -> Result<()> {
     let bind = |source: &str, target: &str| {
         let target = format!("/new{target}");

@@ -2,7 +2,9 @@
 //!
 //! An *action* is a shell command, a Puppet resource or an Ansible task. Its *ancestors* are the
 //! actions that it depends on. To *assert* an action is to run it again, which should succeed and
-//! change nothing. The *culprit* of a fault is another action that causes it.
+//! change nothing. The *culprit* of a fault is another action that causes it. A *check* is an
+//! assertion right after some action, or a run of an action after only its ancestors. The *plan* is
+//! the list of sequences of actions in which the pending checks are to be made.
 //!
 //! A fault is confirmed by a *trial*: a run on a new machine, of the shortest sequence of actions
 //! that still shows the fault. The diagnosis also looks for the other action that causes the fault,

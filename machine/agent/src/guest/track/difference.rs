@@ -66,8 +66,8 @@ pub(super) fn compare(
         }
         return;
     }
-    // A new inode shows that a file was replaced, but only in the upper layer. The overlay gives a
-    // file of the lower layer a new inode when it first changes in any way.
+    // A new inode shows that a file was replaced, but only if the old file was writable. The
+    // overlay gives a file of the lower layer a new inode when it first changes in any way.
     let is_rewritten = new.was_written
         || before.modified != now.modified
         || old.is_writable && before.inode != now.inode;
