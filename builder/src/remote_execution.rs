@@ -32,7 +32,8 @@ pub trait RemoteExecutor: Send + Sync {
 pub struct WorkerRequest {
     /// The store path of the derivation as the evaluator wrote it.
     path: String,
-    /// The store path of the resolved derivation.
+    /// The store path of the resolved derivation, in which each input derivation is replaced by the
+    /// paths of its outputs.
     #[serde(rename = "key")]
     cache_key: String,
     /// The resolved derivation, in the ATerm format of `.drv` files.
@@ -41,10 +42,10 @@ pub struct WorkerRequest {
     #[serde(rename = "root")]
     rootfs: Option<String>,
     limits: BuildLimits,
-    /// For a test, the records of its earlier failures (`failure_history` explains why there are
-    /// two). They keep the worker from using a cached pass of a test that has failed since. They
-    /// are also part of the digest under which the cluster caches the request, so the cluster does
-    /// not return such a pass either.
+    /// For a test, the two histories of its earlier failures; see the module `failure_history`.
+    /// They keep the worker from using a cached pass of a test that has failed since. They are also
+    /// part of the digest under which the cluster caches the request, so the cluster does not
+    /// return such a pass either.
     histories: Vec<FailureHistory>,
     /// For a builtin, the text that [`Builtin::worker_settings`](crate::Builtin::worker_settings) returned.
     pub settings: Option<String>,
@@ -110,8 +111,9 @@ impl Builder {
         let resolved = Derivation::from_aterm(&cache_key, &request.resolved)?;
         let rootfs = request.rootfs.as_deref().map(str::parse).transpose().map_err(Error::input)?;
         let task = self.task(&resolved)?;
-        // A test's failures are recorded under a hash of its derivation and the lock file. A worker
-        // has no lock file, so it hashes the cache key instead.
+        // A test's failures are recorded under its alias key: a hash of its derivation and of
+        // `store.lock`, which pins package versions. A worker has no such file, and hashes the
+        // cache key in its place.
         let test_alias_key = match task.activity {
             Activity::Test => Some(alias_key(&path, &request.cache_key)),
             _ => None,

@@ -43,13 +43,13 @@ pub(crate) struct TestContext<'a> {
     /// The directory that holds the compiled Python package `store_driver`. `None` if the machines
     /// are driven by a tool that runs no script.
     pub python_client: Option<PathBuf>,
-    /// Covers what every snapshot depends on: this release of `store`, QEMU, the accelerator and
+    /// A hash of what every snapshot depends on: this release of `store`, QEMU, the accelerator and
     /// the processor.
     pub host_key: CacheKey,
     /// The time limit for the whole test, from its option `globalTimeout`.
     pub global_timeout: Duration,
-    /// The snapshot of the network after `testScript`. Only the command `store forks` takes it, to
-    /// give a copy of the network to each of its clients.
+    /// The snapshot of the network after `testScript`. Only the command `store forks` creates it,
+    /// to give a copy of the network to each of its clients.
     pub prepared_network: OnceLock<Snapshot>,
     /// When the first branch was allowed to start. The global timeout counts from then.
     pub started_at: OnceLock<Instant>,
@@ -102,8 +102,8 @@ impl TestContext<'_> {
     /// Returns the cache key of [`Self::prepared_network`].
     ///
     /// It differs from the key of the usual snapshot after `testScript`. That snapshot also holds
-    /// the recorded calls from which a new Python process rebuilds its variables, and the prepared
-    /// network has no such record.
+    /// a record of the script's calls to the machines, which a new Python process replays to
+    /// rebuild its variables. The prepared network has no such record.
     pub(crate) fn prepared_network_key(&self) -> CacheKey {
         self.tree.steps[SETUP_STEP].keys.snapshot.with("forks")
     }

@@ -2,8 +2,9 @@
 //! worker.
 //!
 //! A test runs its setup script, `testScript`, and then its scenarios, called *cases*. A case
-//! consists of *steps* of Python. A *fork* is a copy of a test's machines, restored from a
-//! snapshot. A *remote worker* is another host that runs tests for this one.
+//! consists of *steps* of Python. A test's machines together are its *network*, and a *fork* is a
+//! copy of the network, restored from a snapshot. A *remote worker* is another host that runs tests
+//! for this one.
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::net::UnixListener;

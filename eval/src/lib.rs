@@ -90,8 +90,8 @@ pub use runtime::ContextElement;
 pub use source::SourceLocation;
 pub use stack::{Interrupter, with_large_stack};
 
-/// The state of one evaluation. [`Evaluator`] is its public wrapper. Its methods, which allocate,
-/// force and call values, are in the module `runtime`.
+/// The state of one evaluation. Its methods, which allocate, force and call values, are in the
+/// module `runtime`. [`Evaluator`] is its public wrapper.
 ///
 /// The garbage collector does not scan this struct, so every value in a field must be kept alive
 /// with `Heap::pin`, or live in `arena`, which is never collected. `tail_call_env` is the one

@@ -1,7 +1,7 @@
 //! A *view*: the read-only file system of store objects that one kernel sees, either the host's or
 //! a guest VM's. A guest's view has the objects under `store`, and the guest's Debian root file
-//! system under `root`. The FUSE and virtio-fs transports only translate requests into calls of its
-//! methods.
+//! system under `root`. The FUSE and virtio-fs transports only translate requests into calls of the
+//! view's methods. Error messages call this file server the *exporter*.
 //!
 //! Every node ID, name and offset may come from a hostile guest. A name is only ever compared with
 //! a listing in memory, or parsed as a store path. A file on the host is opened only by the hash of
@@ -256,7 +256,7 @@ impl FileSystemView {
 
     /// Looks up a name in the directory that contains the store objects.
     fn lookup_object(&self, name: &[u8]) -> FuseResult<LookupResult> {
-        // The kernel may never cache that an object is missing, because the object may be added
+        // The kernel must not cache that an object is missing, because the object may be added
         // later.
         let miss = LookupResult { found: None, valid_for: Duration::ZERO };
         let Ok(path) = StorePath::from_basename(name) else { return Ok(miss) };

@@ -191,7 +191,7 @@ impl Backend for Qemu {
         for (number, (vlan, interface)) in hardware.vlans.iter().zip(&setup.interfaces).enumerate()
         {
             let descriptor = FIRST_PORT_FD + number as RawFd;
-            // In a normal boot, the agent sets the MAC address.
+            // Unless the guest boots from a disk, the agent sets the MAC address.
             let mac = if boots_from_disk { interface.mac } else { None };
             sandbox.args(arguments::network_interface(descriptor, mac));
             sandbox.descriptor(descriptor, switch.plug(machine_id, number, *vlan)?);

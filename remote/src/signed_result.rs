@@ -28,7 +28,8 @@ pub(crate) struct SignedResult {
 struct ResultJson {
     key: String,
     outputs: BTreeMap<String, String>,
-    /// If `key` is only an alias, the cache key under which the outputs were first recorded.
+    /// If `key` is an alias (the key of a derivation whose inputs are not resolved yet), the cache key that
+    /// it leads to. An alias whose output paths follow from the resolved derivation has none.
     via: Option<String>,
     signatures: BTreeSet<String>,
 }

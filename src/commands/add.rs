@@ -42,6 +42,7 @@ pub(crate) fn run(arguments: &AddArguments, settings: GlobalSettings) -> Result 
         let object = store.add_listed(&object_name(&named_path), listing)?;
         let origin = resolve_parent_links(&named_path).path_context("read", path)?;
         let source = CopiedSource { object: object.clone(), origin, tree };
+        // If the copy has files that Git ignores, mark it so that `store push` does not upload it.
         record_ignored_files(store, &[source], &terminal::eprint)?;
         if !arguments.json {
             output::print_real_paths(store, slice::from_ref(&object))?;

@@ -92,7 +92,8 @@ impl Error {
         Self { kind, ..self }
     }
 
-    /// Records the error that caused this one, and takes over its kind. The message stays as it is.
+    /// Records the error that caused this one. If this error's kind is `Other`, it takes the kind
+    /// of `source`. The message stays as it is.
     pub fn with_source(self, source: impl Into<BoxedError>) -> Self {
         let source = source.into();
         let kind = if self.kind == ErrorKind::Other { kind_of(source.as_ref()) } else { self.kind };

@@ -59,9 +59,9 @@ impl<'a> Verifier<'a> {
         results.filter_map(Result::transpose).collect()
     }
 
-    /// For each root file system among `paths`, checks the copies in which its layers were merged
-    /// for build sandboxes. With `remove_damaged`, a damaged copy is removed, so that it is created
-    /// again when it is needed.
+    /// A root file system is stored as layers, which are merged into copies for build sandboxes.
+    /// This checks the copies of each root file system among `paths`. With `remove_damaged`, a
+    /// damaged copy is removed, so that it is created again when it is needed.
     pub fn verify_rootfs_copies(
         &self,
         paths: &[StorePath],
@@ -165,8 +165,8 @@ impl<'a> Verifier<'a> {
     }
 }
 
-/// Returns whether `listing` has the entries of `recorded`, and every file has the store's
-/// timestamp.
+/// Returns whether `listing` has the entries of `recorded`, and every file has the timestamp that
+/// the store gives to all files, one second after the epoch.
 fn metadata_matches(recorded: &Tree, listing: &FileListing) -> bool {
     if recorded.count() != listing.tree().count() {
         return false;

@@ -42,8 +42,8 @@ impl Snapshot {
         Self { directory: store.real_path(&path), path }
     }
 
-    /// Stops the snapshot that is cached under `key` from being found, in this store and in binary
-    /// caches. The object itself is left to the garbage collector.
+    /// Stops this store from finding the snapshot that is cached under `key`, and from downloading
+    /// one from a binary cache. The object itself is left to the garbage collector.
     pub fn revoke(store: &Store, key: &CacheKey) -> Result<()> {
         store.cache().revoke(&key.path())
     }
@@ -114,8 +114,8 @@ impl<'a> SnapshotWriter<'a> {
         File::create_new(&path).path_context("create", &path)
     }
 
-    /// Makes an earlier snapshot a reference of this one, so that it is not garbage collected
-    /// first.
+    /// Makes this snapshot refer to an earlier one, which is then not garbage collected before this
+    /// one.
     pub(crate) fn add_reference(&self, snapshot: &Snapshot) {
         self.references.lock().insert(snapshot.path.clone());
     }

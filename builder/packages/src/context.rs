@@ -37,7 +37,8 @@ pub(crate) struct SourceContext {
     pub store: Arc<Store>,
     pub settings: PackageSettings,
     pub progress: Arc<dyn Progress>,
-    /// When this context was created. A package list that was downloaded later is never outdated.
+    /// When this context was created. A repository's package list that was downloaded after this
+    /// time counts as up to date, whatever its age.
     pub start_time: SystemTime,
     /// This is `None` until the lock file is first needed.
     lock_file: Mutex<Option<LockFile>>,

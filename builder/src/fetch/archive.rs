@@ -16,7 +16,7 @@ use super::tree_writer::{TreeWriter, damaged_error, too_large_error};
 use crate::compression::{decompress, expansion_limit, suffix_of};
 
 /// Unpacks `archive` into the new directory `target`, and returns the top of the unpacked tree. That is
-/// `target` itself, unless `target` then holds a single directory and nothing else.
+/// the directory in `target` if it is the only entry there, and otherwise `target` itself.
 pub(crate) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
     let limit = expansion_limit(archive.metadata().path_context("read", archive)?.len());
     let mut writer = TreeWriter::new(target, limit);

@@ -1,4 +1,8 @@
-"""The methods of `Machine` that copy files to and from it. Directories are sent as tar streams."""
+"""The methods of `Machine` that copy files to and from it. Directories are sent as tar streams.
+
+A *call* is a request from the test script to the driver, the part of `store` that runs the
+machines. The test's *result* is its output directory, `$out`.
+"""
 
 import os
 import shlex

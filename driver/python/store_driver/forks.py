@@ -5,8 +5,8 @@ written as a list of *steps*, each of which is a piece of Python.
 
 Where cases continue differently, the test *forks*: the machines are restored from a snapshot, but
 Python's state cannot be restored that way. So each step is recorded when it first runs, and a
-fork's process *replays* the earlier steps: it runs them again, and their calls get the recorded
-answers. recorder.py does the recording.
+fork's process *replays* the earlier steps: it runs them again, but their calls, such as
+`machine.succeed`, get the recorded answers and reach no machine. recorder.py does the recording.
 """
 
 import os

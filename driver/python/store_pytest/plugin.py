@@ -18,7 +18,7 @@ from store_driver import Machine
 from .arguments import join_values, needs_restart
 from .network import Network, Spec, SpecError
 
-# The message of the test's own failure, which the fixture `network` passes on to the report.
+# The message of the test's own failure, which the fixture `network` passes to the fork's report.
 FAILURE = pytest.StashKey[str | None]()
 Prepare = Callable[[tuple[str, ...]], Spec]
 

@@ -2,7 +2,8 @@
 //!
 //! A *case* is one scenario of a test, which runs after the setup script `testScript`. It is a
 //! sequence of *steps*, each of which is a piece of Python. Cases may share their first steps. When
-//! a shared step fails, the cases that would have continued after it are skipped.
+//! a shared step fails, the cases that end with it fail, and those that would have continued after
+//! it are skipped.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -32,7 +33,7 @@ pub struct CaseResult {
     pub failure: Option<ScriptFailure>,
     /// The counts for `--repeat`.
     pub runs: Option<RepeatCounts>,
-    /// The path of the case's own result within the test's result, if the case has one.
+    /// The path of the case's own directory within the test's output, if the case has one.
     #[serde(rename = "folder")]
     pub directory: Option<String>,
 }
@@ -80,9 +81,9 @@ impl CaseResult {
 impl TestReport {
     /// Returns the cases whose failures are worth showing, so that a shared step's failure appears once.
     ///
-    /// The list starts with all failed cases. A shared step can also fail where no case ends, so
-    /// that all of its cases are skipped. The list has one of those cases for each such step. A
-    /// failure of `testScript` is not included.
+    /// The list starts with all failed cases. If a shared step fails and no case ends with it, all
+    /// of its cases are skipped. The list has one of those cases for each such step. A failure of
+    /// `testScript` is not included.
     pub fn failed_steps(&self) -> Vec<&CaseResult> {
         let mut candidates = Vec::new();
         for case in &self.cases {

@@ -1,7 +1,7 @@
 //! Collects the data for a test's `index.html`, whose markup is in `templates/test_page.html`.
 //!
-//! The page embeds the screenshots and the ends of the logs, so it can be read without the result's
-//! other files. Limits keep it small enough for a browser.
+//! The page embeds the screenshots and the ends of the logs, so it can be read without the other
+//! files of the test's *result*, its output directory. Limits keep it small enough for a browser.
 //!
 //! The page lists the test's *cases*, which are its scenarios, and its *watches*, which are
 //! breakpoints that the script has set in the machines' programs.
@@ -21,7 +21,8 @@ use super::{
 };
 use crate::backends::NO_ACCELERATOR;
 
-/// The page shows this many calls from the start of the script, and as many from its end.
+/// The page shows this many of the script's first calls, such as `machine.succeed(…)`, and as many
+/// of its last.
 const CALLS_SHOWN_AT_EACH_END: usize = 1000;
 const MAX_FILES_LISTED: usize = 1000;
 const MAX_BYTES_PER_LOG: u64 = 256 << 10;

@@ -1,8 +1,9 @@
 //! Finds the derivations to build in a Nix value.
 //!
-//! A value may be a derivation, a test spec, a converge spec (the input of `store converge`), or a
-//! list or set of those. A *spec* is a plain attribute set that describes machines and what to run
-//! on them, and which `pkgs.runTest` or `pkgs.runConverge` turns into a derivation.
+//! A value may be a derivation, a test spec, a converge spec (the input of `store converge`, which
+//! tests a configuration script for idempotence), or a list or set of those. A *spec* is a plain
+//! attribute set that describes machines and what to run on them, and which `pkgs.runTest` or
+//! `pkgs.runConverge` turns into a derivation.
 
 use std::path::Path;
 
@@ -15,8 +16,8 @@ use crate::expression::is_spec;
 use crate::library;
 
 /// The options of a spec whose value can be a file or a function. In a collection of specs, a file
-/// or function normally counts as one spec. Under one of these names it does not: the set is then a
-/// single spec that lacks its machines and its script.
+/// or function normally counts as one spec. Under one of these names it does not, because the set
+/// is then no collection: it is one incomplete spec, without `nodes`, `testScript` or `cases`.
 const FUNCTION_OPTIONS: [&str; 2] = ["defaults", "extraPythonPackages"];
 
 impl Evaluation {

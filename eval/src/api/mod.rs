@@ -56,7 +56,7 @@ pub struct EvalOptions {
 pub struct Evaluator(Interpreter);
 
 /// A handle to a Nix value, which may not be evaluated yet. The handle is valid only for the
-/// evaluator that created it. That evaluator keeps the value alive until it is dropped.
+/// evaluator that created it. The value stays alive until that evaluator is dropped.
 #[derive(Clone, Copy, Debug)]
 pub struct NixValue(usize);
 

@@ -30,6 +30,7 @@ pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("fetchMercurial", &[Lazy], |_, _| {
         bail!("'fetchMercurial' is not supported; use 'fetchGit' or 'fetchTarball'")
     }),
+    // This is only a global variable. `unsupported_reason` keeps it out of `builtins`.
     NixBuiltin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
 ];
 

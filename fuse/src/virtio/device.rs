@@ -2,7 +2,7 @@
 //! offers, the processing of its virtqueues, and the saving and loading of its state in a snapshot.
 //!
 //! The device serves a *view*, a read-only file system that shows a chosen set of store objects.
-//! "The library" below always means `vhost-user-backend`.
+//! "The library" below always means `vhost-user-backend`, and "the exporter" is this file server.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -59,7 +59,7 @@ struct FsDevice {
     view: Arc<FileSystemView>,
     memory: SharedGuestRam,
     continue_event: EventFd,
-    /// The save or load that QEMU has started, and has not yet asked about.
+    /// The save or load that QEMU has started, and whose result it has not yet asked for.
     transfer: Mutex<Option<StateTransfer>>,
 }
 

@@ -1,5 +1,5 @@
 //! Saves and restores the virtual switch between a test's machines as part of a snapshot: the
-//! queued frames, the faults, and the switch's tables.
+//! queued frames, the injected *faults* (partitions, delay and loss), and the switch's tables.
 //!
 //! To take a snapshot, call [`Switch::hold`], pause (*freeze*) the machines, call [`Switch::save`],
 //! and finally call [`Switch::release`].
@@ -23,16 +23,18 @@ pub struct SwitchSnapshot {
     queues: Vec<(InterfaceId, SavedQueue)>,
     /// The interface behind each MAC address, for each VLAN.
     learned: Vec<((u16, [u8; 6]), InterfaceId)>,
-    /// The faults of each path, by its sender and its receiver.
+    /// The faults on the path from one machine to another, by sender and receiver.
     faults: Vec<((MachineId, MachineId), Vec<Fault>)>,
     /// The state of the random number generator for loss and jitter.
     #[serde(rename = "dice")]
     rng_seed: u64,
-    /// The delivered packet headers, each with its sender, its receiver and its sequence number.
+    /// Each distinct packet header that was delivered, with its sender, its receiver and the
+    /// sequence number of its first delivery.
     delivered: Vec<((MachineId, MachineId, Packet), u64)>,
     /// The sequence number of the latest delivery.
     count: u64,
-    /// The packet headers whose faults were applied on their way to a router.
+    /// The headers of packets to which faults were applied on the hop to a router, so that the last
+    /// hop does not apply them again.
     routed: Vec<Packet>,
 }
 

@@ -1,4 +1,6 @@
 //! The errors of remote execution, and their messages for the user.
+//!
+//! A build or a test runs on a cluster as an *action* of Bazel's Remote Execution API.
 
 use store_core::{Error, ErrorKind};
 use store_http::{HttpError, HttpErrorKind};

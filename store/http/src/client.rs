@@ -77,8 +77,8 @@ impl HttpClient {
     }
 
     /// Makes this a client for the services that give out a cloud's credentials. It follows no redirects,
-    /// and its timeout also applies to PUT and POST. It takes a plain HTTP server for the host's metadata
-    /// service, and so never reaches such a server through a proxy, which could read the credentials.
+    /// and its timeout also applies to PUT and POST. It assumes that a plain HTTP server is the host's
+    /// metadata service, and so never reaches one through a proxy, which could read the credentials.
     pub fn for_credentials(self) -> Self {
         Self { fetches_credentials: true, ..self }
     }

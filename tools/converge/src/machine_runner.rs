@@ -5,11 +5,12 @@
 //! `store` runs in the machine, tracks what changes. Puppet and Ansible stay loaded inside a
 //! *helper* script; see the module `script`.
 //!
-//! The search for faults asks for many sequences of actions, so the machine often has to return to
-//! an earlier state. Usually the agent can roll back the files. That is not enough for a state in
-//! which the script's own programs are running: a guest is then restored from a snapshot, and a
-//! container is started again and repeats the sequence. An assertion that holds changes nothing, so
-//! it needs no rollback afterwards.
+//! The module `search` looks for *faults*: actions that fail, and assertions that do not hold. It
+//! asks for many sequences of actions, so the machine often has to return to an earlier state.
+//! Usually the agent can roll back the files. That is not enough for a state in which programs that
+//! the script has started are running: a guest is then restored from a snapshot, and a container is
+//! started again and repeats the sequence. An assertion that holds changes nothing, so it needs no
+//! rollback afterwards.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -170,7 +171,7 @@ impl<'a> MachineRunner<'a> {
         }
     }
 
-    /// Returns the script's actions. For Puppet and Ansible, this boots the machine to ask the tool.
+    /// Returns the script's actions. If its *tool* is Puppet or Ansible, this boots the machine to ask it.
     pub(super) fn list_actions(&mut self) -> Result<Vec<ScriptAction>> {
         if self.script.tool.is_some() {
             self.actions = self.boot()?;
@@ -396,8 +397,8 @@ impl<'a> MachineRunner<'a> {
         if source.len() < MAX_INLINE_COMMAND_LENGTH && !has_shebang {
             return Ok(format!("exec >&2; {source}"));
         }
-        // The file goes beside the scratch directory, because a process whose command line names that
-        // directory would be ignored as one of our helpers.
+        // The file goes beside the agent's scratch directory, which holds the helper. A process whose
+        // command line names that directory would be ignored as one of our helpers.
         self.track(TrackingRequest::WriteScratchFile("../action".into(), source.into()))?;
         let run_file = if has_shebang { "chmod +x $file; exec $file" } else { ". $file" };
         Ok(format!("exec >&2; file=/run/store/action; {run_file}"))

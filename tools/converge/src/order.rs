@@ -10,7 +10,7 @@ use store_core::{Error, Result};
 
 use crate::script::ScriptAction;
 
-/// Each pair of actions is checked, so the work grows with the square of the number of actions.
+/// `store converge` tests pairs of actions, so its work grows with the square of the number of actions.
 const MAX_ACTIONS: usize = 1000;
 
 /// The dependency graph of a script. It has no cycle.

@@ -69,6 +69,7 @@ impl<'a> RunInstrumentation<'a> {
         &self,
         frontend: &dyn RunFrontend,
     ) -> Result<Option<CoverageSummary>> {
+        // An archive holds one package's sources, and the compiler's description of its counters.
         let archives = find_archives(self.store, &self.objects, self.rootfs)?;
         if archives.is_empty() {
             return Ok(None);
@@ -76,7 +77,7 @@ impl<'a> RunInstrumentation<'a> {
         let counters = CounterSample::from_directory(&self.directory.join(COUNTERS_DIR), |_| true)?;
         // A report divides a test into named steps, and counts steps of the same name only once.
         // The run is one step, which is named after the hash of its counters. When reports are
-        // merged, different runs then count separately, and replays of one run count once.
+        // merged, different runs then count separately, and cached replays of one run count once.
         let mut hasher = blake3::Hasher::new();
         for file in &counters.files {
             hasher.update(&file.bytes);

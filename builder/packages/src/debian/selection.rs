@@ -12,12 +12,13 @@ use super::package::PackageNames;
 use super::repository::{self, Repositories};
 use super::{BUILDER_PREFIX, marker};
 
-/// What is to be installed on top of the base system, before any dependencies are resolved.
+/// What is to be installed on top of the base system, which has only Debian's essential packages.
+/// Dependencies are not resolved yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct PackageSelection {
     /// The names of the packages to take from repositories. The names in one marker form one group.
     pub(super) groups: BTreeSet<PackageNames>,
-    /// The markers that hold the user's own packages.
+    /// The markers that hold the user's own `.deb` files, from `pkgs.localDeb`.
     pub(super) local_markers: BTreeSet<StorePath>,
     /// The markers that hold rebuilt packages. A rebuilt package is one that `pkgs.fromSource` has
     /// compiled. Which of these packages are needed is not known yet.
@@ -56,8 +57,9 @@ impl PackageSelection {
         self.groups.iter().flatten().cloned().collect()
     }
 
-    /// Returns the group to install in a lower layer, which other root file systems can then share. This is
-    /// the largest group with several names, such as the compilers that every build has.
+    /// Returns the group to install in a lower layer of the root file system, which other root file systems
+    /// can then share. This is the largest group with several names, such as the compilers that every
+    /// build has.
     pub(super) fn shareable_group(&self) -> Option<&PackageNames> {
         if self.is_single_group() {
             return None;

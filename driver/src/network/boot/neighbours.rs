@@ -1,4 +1,5 @@
-//! Computes the ARP and NDP entries that a container in a large network gets in advance.
+//! Computes the ARP and NDP entries that a test's machine gets in advance, if it runs as a
+//! container and the test has many machines.
 //!
 //! The host's kernel holds at most 1,024 learned neighbour entries for all its containers together,
 //! and 33 containers that talk to each other would fill that table. The entries from this module

@@ -92,7 +92,7 @@ impl Jobs {
                 drop(self.changed.wait_timeout_while(jobs, STOP_TIMEOUT, is_pending));
             }
             (JobAction::Signal(signal), JobState::Running(_)) => {
-                // After a signal that usually kills, wait for the job to end. Otherwise the
+                // After a signal that usually kills, wait for the job to end. Otherwise the test
                 // script's next wait could find the dying job still running.
                 let timeout = match signal {
                     libc::SIGKILL => STOP_TIMEOUT,
@@ -109,7 +109,7 @@ impl Jobs {
     }
 
     /// Returns whether the job is running or, with `may_have_ended`, has ended successfully. Fails
-    /// if the job has ended or was stopped, so that neither can become true.
+    /// if the job has ended in any other way or was stopped, because waiting would then not help.
     pub(crate) fn is_up(&self, name: &str, may_have_ended: bool) -> Result<bool> {
         match self.jobs.lock().unwrap().get(name).map(|supervised| supervised.state) {
             Some(JobState::Running(_)) => Ok(true),

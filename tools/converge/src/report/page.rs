@@ -7,7 +7,8 @@ use super::{ActionEntry, ConvergeReport};
 /// A graph of more bytes than this is not embedded in the page, which then only links to it.
 const MAX_EMBEDDED_GRAPH_SIZE: usize = 1 << 20;
 
-/// Renders the page. `graph_svg` shows the orders in which the script's actions are run.
+/// Renders the page. `graph_svg` shows the orders in which the tested configuration script's actions
+/// are run. An action is a shell command, a Puppet resource or an Ansible task.
 pub(super) fn render(report: &ConvergeReport, graph_svg: &str) -> String {
     let page = ReportPage {
         report,

@@ -2,7 +2,8 @@
 //!
 //! A *watch* is a breakpoint that a test script sets on a function or a source line. A *site* is
 //! one copy of the watched code, of which an inlined function has several. A site has *stages*,
-//! which are the points at which values are read, such as the function's entry and its return.
+//! which are the points at which values are read, such as the function's entry and its return. A
+//! watch's *plan* lists its sites and the values to read.
 //!
 //! This module tracks which stage each call has to pass next, reads values at each stage, and
 //! chooses where the processor's few breakpoints go.
@@ -111,8 +112,8 @@ pub(super) fn advance(
 
 /// Chooses the addresses for a thread's breakpoints, the most urgent first.
 ///
-/// A thread reaches no other site between a function's entry and its body. So the breakpoint for
-/// the body may take the place of the breakpoint for the start of a site.
+/// A thread reaches no other site while it is in a function's prologue. So the breakpoint at the
+/// end of the prologue may take the place of the breakpoint for the start of a site.
 pub(super) fn breakpoints(sites: &[MappedSite], calls: &[TracedCall]) -> Vec<u64> {
     let is_in_prologue =
         |call: &&TracedCall| call.mapped.site().stages[call.next_stage].point != StagePoint::Return;

@@ -3,9 +3,10 @@
 //!
 //! The *monitor* is the process in a virtual machine that carries out *watches*: breakpoints that a
 //! test script sets on a function or a source line. Each time that a thread gets there is a *hit*.
+//! A watch's *plan* says which values are read at a hit.
 //!
-//! A hit is rejected if the option `monitoring.deny` lists its program, if the watch's condition is
-//! false, or if the watch was for one hit and has had it.
+//! A hit is rejected if the option `monitoring.deny` lists the program that the thread runs, if the
+//! watch's condition is false, or if the watch was for one hit and has had it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -35,7 +36,7 @@ struct WatchState {
 }
 
 impl HitCollector {
-    /// Registers a watch. Fails if its own file is denied.
+    /// Registers a watch. Fails if the watched program or library is itself denied.
     pub(super) fn add(&mut self, watch: Rc<Watch>) -> Result<()> {
         let denied = DenyList::new(&watch.deny);
         if denied.contains_path(&watch.path) {

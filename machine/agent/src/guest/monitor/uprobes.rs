@@ -3,7 +3,7 @@
 //! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
 //! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
 //! code. A site has *stages*, which are the points at which values are read, such as the function's
-//! entry and its return.
+//! entry and its return. A watch's *plan* lists its sites and the values to read.
 //!
 //! Each stage gets a uprobe, which records a sample and lets the thread continue. This module later
 //! reads the samples, and combines the samples of one function call into a hit.
