@@ -78,7 +78,8 @@ pub(crate) fn remove_on_exit(path: &Path) {
     TEMPORARY_PATHS.lock().push(path.to_owned());
 }
 
-/// Stops all sandboxes and remote actions, closes the store, and removes temporary files.
+/// Stops all sandboxes, cancels this process's work on remote execution clusters, closes the store, and
+/// removes temporary files.
 ///
 /// Only the first call returns, and later calls block until the process ends. So after a signal, the main
 /// thread cannot report the failures that the clean-up has caused.

@@ -47,7 +47,7 @@ pub struct FetchSettings {
     pub offline: bool,
     /// Add nothing to the store. Fetched objects are then deleted when the fetcher is dropped.
     pub read_only: bool,
-    /// Do not copy files of this host into the store. Downloads are still added.
+    /// Do not copy local files or repositories into the store. Downloads are still added.
     pub dry_run: bool,
 }
 
@@ -63,8 +63,8 @@ pub struct UrlFetchOptions<'a> {
     pub expected_hash: Option<&'a NixHash>,
 }
 
-/// Caches which URLs have given a store object, keyed by the hash part of the object's path. Only
-/// hashes of the URLs are stored, because a URL may hold a password.
+/// Caches which URLs a store object was downloaded from, keyed by the hash part of the object's path.
+/// Only hashes of the URLs are stored, because a URL may hold a password.
 struct UrlOrigins;
 
 impl CacheEntry for UrlOrigins {
@@ -96,8 +96,8 @@ impl Fetcher {
         let UrlFetchOptions { url, name, unpack, expected_hash: expected } = request;
         if let Some(hash) = expected {
             let path = request.store_path(hash)?;
-            // If only other URLs have given this object, the user may have changed the URL and forgotten
-            // the hash. A new download then reports the mismatch.
+            // If this object has only been downloaded from other URLs, the user may have changed the URL
+            // and forgotten to change the hash. A new download then reports the mismatch.
             let origins = self.origins(&path);
             if self.has_object(&path)? && (origins.is_empty() || origins.contains(&hash_url(url))) {
                 self.record_origin(&path, url);

@@ -63,13 +63,14 @@ pub fn run_logged(job: &BuildJob<'_>, mut sandbox: Sandbox) -> Result<()> {
     let error = Error::failure(format!("{problem}; its log ends:{last_lines}"))
         .with_kind(error_kind_in_log(&monitor.recent_output));
     if job.is_on_worker {
-        // The user cannot read the worker's files. The client has a copy of the log, and names that.
+        // The user cannot read the files of a remote execution worker. The host that sent the job has a
+        // copy of the log, and gives the path of that copy.
         return Err(error);
     }
     Err(error.hint(log_hint(&monitor.log_path)))
 }
 
-/// Classifies the failure of an outside program by the last lines of its `log`. A program that runs out
+/// Classifies the failure of a child process by the last lines of its `log`. A program that runs out
 /// of disk space shows that only in what it prints.
 pub fn error_kind_in_log(log: &[u8]) -> ErrorKind {
     let last_lines = log_tail(log);

@@ -24,7 +24,8 @@ use crate::llvm::CoverageSections;
 use crate::paths::{list_files, normalise};
 use crate::unit::CoverageUnit;
 
-/// A path that contains one of these strings is never the user's code, even if a user's file matches it.
+/// A path that contains one of these strings is never the user's code, even if its last components are the
+/// path of a file in the user's source directory.
 const DEPENDENCY_MARKERS: [&str; 5] =
     ["/.cargo/", "/.rustup/", "/rustc/", "/usr/include/", "/usr/lib/"];
 /// A message in Go's coverage runtime. It identifies a program that was built with `-cover`.
@@ -103,7 +104,8 @@ impl ExternalProgram {
         archive.to_bytes().context("pack notes")
     }
 
-    /// Returns the files for the archive's `units` directory, by their names.
+    /// Returns the files of notes for the archive, by their names. A Go program that has written no notes
+    /// gets an empty file `NAME.unstarted`, so that the report can warn about it.
     fn collect_note_files(
         &self,
         go_metadata: &BTreeSet<Vec<u8>>,

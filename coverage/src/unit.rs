@@ -26,9 +26,11 @@ pub(crate) enum UnitNotes {
 }
 
 impl CoverageUnit {
-    /// Parses the file `name`, which is one of a package's `note_files`. Its extension gives its format.
+    /// Parses the file `name`, which is among `note_files`, the notes of one package by file name. Its
+    /// extension gives its format. An `.unstarted` file stands for a Go program that wrote no notes.
     ///
-    /// Returns `None` for a file that only accompanies another, such as the `.map` of a `.gcno`.
+    /// Returns `None` for a file that only accompanies another, such as the `.map` that gives the order
+    /// of a `.gcno`'s counters in memory.
     pub(crate) fn parse(
         name: &str,
         note_files: &BTreeMap<String, Vec<u8>>,
@@ -76,8 +78,8 @@ impl CoverageUnit {
 
     /// Computes from `counters` how often each line, function and branch was reached, and tells `visitor`.
     ///
-    /// The points and their order do not depend on the counters. A count can be negative if the counters
-    /// were read while the program was in the middle of a function.
+    /// Those lines, functions and branches (the *points*) and their order do not depend on the counters. A
+    /// count can be negative if the counters were read while the program was in the middle of a function.
     pub(crate) fn visit_points<'a>(&'a self, counters: &[i64], visitor: PointVisitor<'a, '_>) {
         match &self.notes {
             UnitNotes::Gcov(notes) => notes.visit_points(counters, visitor),

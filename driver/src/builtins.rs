@@ -1,5 +1,5 @@
 //! The two built-in builders that this crate provides: `builtin:vm-test`, which runs a test, and
-//! `builtin:boot-image`, which makes the kernel and initramfs that guests boot.
+//! `builtin:boot-image`, which makes the kernel and initramfs that guests (QEMU machines) boot.
 //!
 //! A *built-in builder* is Rust code that builds a derivation inside this process. To *realise* a
 //! derivation is to build it or to find its cached result, and a `BuildJob` is one such build. The
@@ -62,7 +62,7 @@ impl MachineHarness {
     ///
     /// The machines can read the store objects whose paths occur in `script_text`. `build_tree`
     /// creates the tree of the test's scenarios (cases) and their pieces of Python (steps), and is
-    /// given the value of [`TestContext::host_key`].
+    /// given [`TestContext::host_key`], the cache key for what every snapshot depends on.
     pub(crate) fn create_context<'a>(
         &'a self,
         job: &'a BuildJob<'a>,
@@ -79,6 +79,7 @@ impl MachineHarness {
             manifest.tracks_changes = tracking == ChangeTracking::Enabled;
         }
         let backends = Backends::new(job, store, exporter, settings, &manifests)?;
+        // The attribute `harness` is the hash of the sources of `store` itself.
         let host_key =
             CacheKey::default().with(&(job.attribute("harness")?, backends.fingerprint()));
         let instrumentation = TestInstrumentation::find(job, &manifests)?;

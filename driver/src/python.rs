@@ -30,6 +30,7 @@ pub fn python_client_files() -> impl Iterator<Item = (&'static Path, &'static [u
 /// Returns the store object that holds `store_driver`, compiled for the Python of the test in
 /// `job`.
 pub(crate) fn compile_client(job: &BuildJob<'_>) -> Result<StorePath> {
+    // The attribute `harness` is the hash of the sources of `store` itself.
     let key = CacheKey::default()
         .with(&["client", job.attribute("harness")?, job.attribute("python")?])
         .path();
@@ -78,8 +79,8 @@ pub(crate) fn client_sandbox(context: &TestContext<'_>) -> Result<Sandbox> {
     Ok(sandbox)
 }
 
-/// Runs OCR on a screenshot for a client of the command `store forks`. Such a client is another
-/// tool, such as pytest, which may have no OCR program.
+/// Runs OCR on a screenshot for a client of `store forks`, the command that gives other tools
+/// copies of a test's machines. Such a tool, for example pytest, may have no OCR program.
 ///
 /// A screenshot can be read in several ways, such as with inverted colours, and `variant` is the
 /// index of one such way. Returns `None` if there is no such variant, or if `timeout_seconds` has

@@ -72,7 +72,8 @@ pub struct TestReport {
     /// The failure of `testScript`, or else the failure of the first case that failed.
     pub failure: Option<ScriptFailure>,
     pub cases: Vec<CaseResult>,
-    /// The counts for `--repeat`. A test with cases has them in each case instead.
+    /// How often `--repeat` ran the test, and how many of those runs failed. A test with cases has these
+    /// counts in each case instead.
     pub runs: Option<RepeatCounts>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coverage: Option<store_coverage::CoverageSummary>,
@@ -109,7 +110,7 @@ pub struct TestReport {
 pub(crate) struct PassHistory {
     /// The key under which the store records failures of the test's inputs.
     pub key: String,
-    /// The hashes of the steps and cases that passed.
+    /// For each step and case that passed, a hash of everything that its verdict depends on.
     pub parts: BTreeSet<String>,
 }
 
@@ -128,7 +129,7 @@ pub struct ScriptFailure {
     /// The source code on that line.
     #[serde(rename = "text")]
     pub source_line: Option<String>,
-    /// The position of that line in the user's files. The command line adds it after the test has
+    /// The position of that line in the user's files. The `store` command adds it after the test has
     /// run, so the report in a test's result lacks it.
     #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
     pub location: Option<String>,
@@ -148,7 +149,8 @@ pub(crate) struct InterfaceRecord {
 /// One call that the test script made, such as `machine.succeed(…)`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CallRecord {
-    /// The machine that was called. It is empty for a subtest, and for a method of `net`.
+    /// The machine that was called. It is empty for a subtest, and for a method of `net`, the script's
+    /// object for the network.
     pub machine: String,
     /// The name of the method.
     pub call: String,

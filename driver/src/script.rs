@@ -39,8 +39,8 @@ const SAVED_FILES_DIRECTORY: &str = "out";
 const REPLAY_DIRECTORY: &str = "journal";
 /// The descriptor on which the script finds its socket to this process.
 const CONNECTION_FD: i32 = 3;
-/// The descriptors on which a script with a prompt finds the user's standard input, output and
-/// error.
+/// The descriptors on which a script that may open an interactive Python prompt finds the user's
+/// standard input, output and error.
 const TERMINAL_FDS: [i32; 3] = [0, 4, 5];
 /// A longer line of the script's output is split.
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -120,9 +120,9 @@ impl ScriptProcess {
 
     /// Answers the script's calls until the script ends.
     ///
-    /// For each step in `lint_steps`, Python first checks that step and the steps before it for
-    /// mistakes. Python then replays all steps up to and including `replay_up_to`. If that is
-    /// `None`, it runs `testScript`.
+    /// Python first looks for mistakes in each step of `lint_steps` and the steps before it,
+    /// without running them. It then replays all steps up to and including `replay_up_to`, or runs
+    /// `testScript` if `replay_up_to` is `None`.
     pub(crate) fn serve(
         &self,
         network: &TestNetwork<'_>,
@@ -209,6 +209,7 @@ impl ScriptProcess {
                 forwards.push(json!([manifest.name, forward.host, forward.guest, forward.address]));
             }
         }
+        // The first case, and the first step of every case, is just `testScript`.
         let cases: Map<_, _> = tree.cases[1..]
             .iter()
             .map(|case| (case.name.clone(), json!(tree.texts_up_to(case.last_step)[1..])))

@@ -7,7 +7,8 @@
 //! The command `store forks` gives other tools copies of a test's machines, called *forks*. A
 //! *step* is one piece of a test's Python: its setup script `testScript`, or a part of one of the
 //! scenarios (*cases*) that follow it. After a restore from a snapshot, Python *replays* the
-//! earlier steps with recorded answers.
+//! earlier steps with recorded answers. The *client* is the script or the other tool. A *prompt* is
+//! an interactive Python prompt, which opens instead of the script or after the script has failed.
 
 use std::collections::BTreeMap;
 use std::io::BufReader;
@@ -32,9 +33,8 @@ use crate::python;
 use crate::report::CallRecord;
 use crate::watches::WatchEnd;
 
-/// Answers the call `next`, with which the script ends a step and asks for the next one. Its
-/// argument is the script's reason why the finished step could not be replayed, if it has such a
-/// reason.
+/// Answers the call `next`, with which the script ends a step and asks for the next one. If the
+/// script knows that the finished step cannot be replayed later, the argument says why.
 pub(crate) type NextStepHandler<'a> = &'a mut dyn FnMut(Option<String>) -> Result<Value>;
 
 /// How a script has ended. `line` is the line of the script that is to blame.

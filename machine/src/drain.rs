@@ -1,5 +1,5 @@
 //! A reader that lets other threads wait until everything written to it has been processed. A
-//! snapshot needs this, because data that is still in a pipe or a socket would be lost.
+//! machine's snapshot needs this, because data that is still in a pipe or a socket would be lost.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};

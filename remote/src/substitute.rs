@@ -66,12 +66,14 @@ impl Substituter for Substituters {
                 self.fetch_outputs(outputs, deriver.as_ref(), options)
             }
             SubstituteRequest::CachedResult(key) => {
+                // A key is revoked if its result, a VM snapshot, could not be restored on this host.
                 !self.store.cache().is_revoked(key)
                     && self.caches.iter().any(|cache| self.fetch_result(cache, key, options))
             }
         }
     }
 
+    /// Merges the test failures that other hosts have recorded under `key` into the store's own history.
     fn fetch_failures(&self, key: &HistoryKey) {
         for cache in self.caches.iter() {
             let Some(file) = self.query(cache, |cache| cache.failure_histories(key)) else {

@@ -27,6 +27,7 @@ pub(crate) struct VerifyArguments {
 }
 
 pub(crate) fn run(arguments: &VerifyArguments, settings: GlobalSettings) -> Result {
+    // This handle does not mark the objects as used, or protect them from garbage collection.
     let store = Store::open_unpinned(&settings.store_directory)?;
     let verifier = Verifier::new(&store);
     let objects = if arguments.paths.is_empty() {
@@ -39,6 +40,7 @@ pub(crate) fn run(arguments: &VerifyArguments, settings: GlobalSettings) -> Resu
     } else {
         let bar = terminal::progress_bar("verifying", objects.len());
         let mut damage = verifier.verify(&objects, || bar.inc(1))?;
+        // Sandboxes use copies of root file systems. `false` leaves a damaged copy in place.
         damage.extend(verifier.verify_rootfs_copies(&objects, false)?);
         RepairSummary { damage, removed: Vec::new() }
     };
@@ -59,6 +61,7 @@ pub(crate) fn run(arguments: &VerifyArguments, settings: GlobalSettings) -> Resu
 
 fn repair(objects: &[StorePath], settings: GlobalSettings) -> Result<RepairSummary> {
     let mut session = Session::in_current_directory(settings)?;
+    // A repair must not change the package versions that are pinned in `store.lock`.
     session.keep_lock_file = true;
     session.build_options.keep_going = true;
     let store = session.store()?;

@@ -119,7 +119,7 @@ fn missing_version_error(directory: &Path) -> Error {
 }
 
 /// Keeps other users out of the store. Objects have Nix's modes, which let everybody read them,
-/// although they include copies of private files and of guests' RAM.
+/// although they include copies of private files and of virtual machines' RAM.
 ///
 /// This runs whenever the store is opened, because a store that was unpacked from an archive, or
 /// written by an older release, may be readable by others.

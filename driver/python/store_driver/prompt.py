@@ -11,7 +11,7 @@ from .terminal import DISPLAY, ERRORS, KEYBOARD
 
 class Prompt(code.InteractiveConsole):
     def showtraceback(self) -> None:
-        """Shows an error that `store` has reported without a traceback, because the traceback would
+        """Omits the traceback of an error that `store` has reported, because the traceback would
         list only this package's own code.
         """
         if isinstance(error := sys.exception(), MachineError | RequestedAssertionFailed | Fatal):

@@ -150,8 +150,8 @@ class Screen(Commands):
         return iter(lambda: self._connection.observer.value("ocr", lambda: next(texts, None)), None)
 
     def _ask_for_readings(self, png: bytes, deadline: Deadline) -> Iterable[str]:
-        """Has `store` run the OCR. This is for a tool such as pytest, whose host may not have
-        Tesseract installed.
+        """Has `store` run the OCR. This is for a program such as pytest that imports this package
+        outside the test script's sandbox, where Tesseract may not be installed.
         """
         for number in itertools.count():
             call = self._connection.open(

@@ -1,4 +1,4 @@
-"""Makes forwarded ports reachable from the script.
+"""Makes the ports that are forwarded from the host to machines reachable from the test script.
 
 The *driver*, which is the part of `store` that runs the machines, listens for each forwarded port
 on the host's loopback interface. The script runs in a sandbox that has a loopback interface of its
@@ -27,8 +27,8 @@ def forward(
         params = {"machine": machine, "port": guest, "address": address, "quiet": True}
 
         def accept() -> None:
-            # This sleeps on an event, because this package patches time.sleep to record each call
-            # as a part of the script (see nondeterminism.py).
+            # This sleeps on an event, because nondeterminism.py patches time.sleep, and would
+            # record the sleep as one that the test script had made.
             pause = threading.Event()
             while True:
                 try:

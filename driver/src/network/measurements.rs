@@ -23,7 +23,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an agent may take to send all of its machine's counters.
 const COUNTERS_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Has a machine send its coverage counters to its log, if it runs instrumented programs.
+/// Has a machine send its coverage counters to the host, if it runs instrumented programs. They
+/// are collected in `node.log.counters`.
 pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> Result<()> {
     let Some(machine) = node.machine() else { return Ok(()) };
     let expects_dump = node.log.counters.lock().expects_dump;

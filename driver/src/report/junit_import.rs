@@ -1,4 +1,5 @@
-//! Reads a JUnit file that a test tool wrote inside a machine, for the script call `import_junit`.
+//! Reads a JUnit file that a test tool wrote inside a machine, when the test script calls
+//! `import_junit`.
 //!
 //! JUnit XML has no single specification, so this reader accepts the variations of common tools. It
 //! takes care to notice every way in which a file can report a failure.

@@ -29,11 +29,11 @@ pub(crate) struct BranchOutput {
     /// Holds the logs. The script's saved files are moved here too.
     directory: PathBuf,
     pub report: TestReport,
-    /// The files that `testScript` has saved. The test's output has these files once, at its top,
-    /// and not again under each case.
+    /// The files that `testScript` has saved. The result of the whole test has these files once, in
+    /// its top directory, and not again under each case.
     pub setup_files: SavedFileSet,
-    /// If the branch builds on a snapshot of an earlier run, this names the piece of Python (the
-    /// step) after which that snapshot was taken.
+    /// If the branch was restored from a snapshot of an earlier run, this names the piece of Python
+    /// (the step) after which that snapshot was taken.
     pub resumed_after: Option<String>,
     /// If `directory` is a copy, this keeps it from being removed.
     _scratch: Option<ScratchDirectory>,

@@ -65,7 +65,7 @@ pub struct CopiedSource {
 }
 
 /// Records in the store which of `sources` contain files that Git ignores. Calls `warn` with a message
-/// for each source that is recorded for the first time.
+/// for each source that is recorded for the first time, unless the whole source is ignored.
 pub fn record_ignored_files(
     store: &Store,
     sources: &[CopiedSource],

@@ -22,7 +22,7 @@ pub trait HostServices {
 
     fn store(&self) -> Result<&Arc<Store>>;
 
-    /// Returns the source of Debian and Python packages, which manages `store.lock`.
+    /// Returns the source of Debian and Python packages. It pins their versions in `store.lock`.
     fn debian(&self) -> Result<&Arc<PackageSources>>;
 
     fn builder(&self) -> Result<&Builder>;
@@ -47,7 +47,8 @@ pub struct HostSettings {
     pub offline: bool,
     /// The packages to build in another way, such as with a sanitizer, or to replace.
     pub variants: Variants,
-    /// The default for the machine option `virtualisation.backend`, if the user has chosen one.
+    /// The default for the machine option `virtualisation.backend` (QEMU or a container), if the user
+    /// has chosen one.
     pub backend: Option<&'static str>,
     /// The QEMU accelerator, if the user has chosen one.
     pub accelerator: Option<Accelerator>,

@@ -83,7 +83,7 @@ impl List {
     }
 
     /// Creates a list in the arena. The garbage collector does not scan the arena, so every item
-    /// must be a constant or be pinned.
+    /// must be pinned, or must not point into the garbage-collected heap.
     pub(crate) fn constant(arena: &Arena, items: &[RawValue]) -> Self {
         Self(Array::constant(arena, items))
     }
@@ -177,7 +177,7 @@ impl<'heap, T: Copy> HeapBuffer<'heap, T> {
         if self.length * 2 < self.capacity {
             self.resize(self.length);
         }
-        // SAFETY: a buffer with items owns its cell, whose first word is kept for the length.
+        // SAFETY: a buffer with items owns its allocation, whose first word is kept for the length.
         unsafe { self.array.0.write(self.length as u64) };
         self.array
     }
@@ -203,8 +203,8 @@ impl<T: Copy> Deref for HeapBuffer<'_, T> {
 impl<T: Copy> DerefMut for HeapBuffer<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: the first `length` items are initialised, and nothing else refers to the cell
-        // before `finish`.
+        // SAFETY: the first `length` items are initialised, and nothing else refers to the
+        // allocation before `finish`.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.length) }
     }
 }

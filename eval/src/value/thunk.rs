@@ -1,8 +1,9 @@
 //! Thunks: delayed computations that run when their result is first needed, and then keep that
 //! result.
 //!
-//! A thunk is a heap cell. Its first word encodes its state, so that the common kinds of thunk fit
-//! in two words:
+//! A Nix value is one word with a three-bit *tag*, such as `INT` for a small integer or `IMMEDIATE`
+//! for null and the Booleans. A thunk is an object on the heap. Its first word reuses those tags to
+//! encode its state, so that the common kinds of thunk fit in two words:
 //!
 //! | First word | Second word | Third word |
 //! |---|---|---|

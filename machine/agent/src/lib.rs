@@ -35,7 +35,8 @@ pub const MODULES_DIR: &str = "modules";
 pub const MAX_CHUNK_SIZE: usize = 64 << 10;
 /// The socket on which the agent receives journal entries from journald.
 pub const JOURNAL_SOCKET: &str = "/run/store/journal";
-/// The directory in which the agent can mount the `lower` and `upper` layers of the root overlay.
+/// The directory in which the agent can mount the `lower` and `upper` layers of the overlayfs that
+/// is the machine's root file system.
 pub const LAYERS_DIR: &str = "/run/store/layers";
 /// The command-line argument that makes the agent run beside systemd, instead of as process 1.
 pub const BESIDE_SYSTEMD_MODE: &str = "beside";
@@ -72,19 +73,19 @@ pub enum AgentCommand {
     /// Reseeds the kernel's random number generator, so that machines restored from one snapshot
     /// produce different numbers.
     Reseed([u8; 32]),
-    /// Moves the clock by `to - from`, as if the machine had booted that much later. No calendar
-    /// timer fires for the skipped time.
+    /// Moves the wall clock by `to - from`, as if the machine had booted that much later. No
+    /// systemd calendar timer fires for the skipped time.
     SkipTime { from: Duration, to: Duration },
     /// Sets the wall clock to this time since the Unix epoch.
     SetClock(Duration),
     /// Switches from the initramfs to the Debian root file system. Before this request, all
     /// machines with the same kernel are identical.
     EnterRoot {
-        /// Whether to mount the overlay's two layers in [`LAYERS_DIR`], which change tracking needs.
+        /// Whether to mount the overlay's two layers in [`LAYERS_DIR`], which `Track` needs.
         shows_layers: bool,
     },
-    /// Adds entries to the kernel's neighbour table. They do not count towards the table's size
-    /// limit, which all containers of a host share.
+    /// Adds entries to the kernel's neighbour table. These entries do not count towards the table's
+    /// size limit, which all containers of a host share.
     AddNeighbours(Vec<Neighbour>),
     /// Sets the environment variables of all later commands and jobs.
     SetEnvironment(BTreeMap<String, String>),
@@ -92,8 +93,9 @@ pub enum AgentCommand {
     /// over several requests. `first` says whether this is the machine's first boot. Changes that
     /// persist on the disk are made only then.
     Configure { setup: Box<Setup>, first: bool },
-    /// Replaces the agent with systemd as process 1. A new agent process replies, and has none of
-    /// the old process's state. If `only` is set, systemd starts only those units.
+    /// Replaces the agent with systemd as process 1. A new agent process, which runs beside
+    /// systemd, replies. It has none of the old process's state. If `only` is set, systemd starts
+    /// only those units.
     StartSystemd { only: Option<Vec<String>> },
     /// Completes the early phase of a boot that `StartSystemd` has limited to some units. Starts
     /// these additional units without their dependencies, and waits until systemd is idle. Fails if
@@ -135,7 +137,8 @@ pub enum AgentCommand {
     StartInstrumentation(Vec<ProgramWithCounters>),
     /// Sends all pending sanitizer findings and a [`CoverageDump`].
     DumpCoverage,
-    /// Tracks changes to the machine. This needs `shows_layers` in [`AgentCommand::EnterRoot`].
+    /// Reports or rolls back changes to the machine, for `store converge`. This needs
+    /// `shows_layers` in [`AgentCommand::EnterRoot`].
     Track(tracking::TrackingRequest),
     /// Finds a file by its path, or a program or library by its name. The output is the file's
     /// ctime, a space, and its canonical path.

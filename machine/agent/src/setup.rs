@@ -138,7 +138,7 @@ pub struct Route {
 /// A bash script that must succeed before any job or service starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SetupScript {
-    /// The option that the script comes from, for error messages.
+    /// The Nix option that the script comes from, for error messages.
     pub name: String,
     pub text: String,
     /// Whether the script runs only at the first boot.

@@ -29,8 +29,8 @@ pub struct AcceleratorChoice {
     pub explanation: String,
 }
 
-/// Chooses an accelerator. `qemu` must be set to KVM, for the trial. Fails if KVM is `requested`
-/// and does not work.
+/// Chooses an accelerator. The trial runs on `qemu`, whose own accelerator must therefore be KVM.
+/// Fails if KVM is `requested` and does not work.
 pub(super) fn choose(
     qemu: &Qemu,
     boot_image: &StorePath,
@@ -80,8 +80,8 @@ pub fn describe_kvm(store: Option<&Store>) -> Result<String> {
 /// measures that rate only at boot, so a snapshot depends on it.
 pub(super) fn processor(accelerator: Accelerator) -> String {
     // The rate is in MHz. The measurement varies slightly between runs, and must always round to
-    // the same number. Real rates lie near a whole or a half MHz, so the rate is rounded up from
-    // 0.71, which is far from both.
+    // the same number. Real rates lie near a whole or a half MHz, so the rate is rounded up if its
+    // fractional part is at least 0.71, which is far from both.
     let rate = (*arguments::TSC_KHZ + 290) / 1000;
     if accelerator == Accelerator::Tcg {
         return format!("tcg {rate}");
@@ -114,7 +114,7 @@ fn open_device() -> Result<()> {
 /// guest. The inner result says whether KVM works. The outer error is for problems that emulation
 /// would have too.
 fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
-    // With a working KVM, the guest answers in a fraction of 30 seconds. If the processor has no
+    // With a working KVM, the guest answers in far less than 30 seconds. If the processor has no
     // virtualisation extensions, KVM is unlikely to work, so the wait is short.
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let has_virtualisation = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");

@@ -40,7 +40,7 @@ pub(super) struct QemuHandles {
     pub ram: File,
 }
 
-/// What gives a guest its files. Both parts must outlive the QEMU process.
+/// A guest's virtio-fs server and disks. Both must outlive the QEMU process.
 pub(super) struct GuestStorage {
     pub file_server: VirtioFs,
     pub disks: Arc<Disks>,

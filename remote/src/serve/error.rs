@@ -31,7 +31,8 @@ impl RequestError {
 }
 
 impl From<Error> for RequestError {
-    /// A problem of the host is the server's fault. Any other error, such as a wrong hash, is the client's.
+    /// A problem of the server's computer, such as a full disk, is the server's fault. Any other error, such
+    /// as a wrong hash, is the client's.
     fn from(error: Error) -> Self {
         let status = match error.category {
             ErrorCategory::Host => StatusCode::INTERNAL_SERVER_ERROR,

@@ -1,8 +1,11 @@
 //! Chooses the sequences of actions in which all pending checks of a configuration script can be made.
 //!
-//! An action is a shell command, a Puppet resource or an Ansible task. Each action has to run once
-//! after only its ancestors, which are the actions that it depends on. It also has to be asserted,
-//! which means run again, right after itself and right after every action that is not its ancestor.
+//! An action is a shell command, a Puppet resource or an Ansible task. Its *ancestors* are the
+//! actions that it depends on. There are two kinds of *check*. An *isolated run* runs an action
+//! after only its ancestors. An *assertion* runs an action again, to see whether that changes
+//! anything. Each action is asserted right after itself, and right after every other action that is
+//! not its ancestor.
+//!
 //! One long sequence allows many such pairs to be checked, so by default the plan has few
 //! sequences: if the actions have no dependencies, one order and its reverse cover every pair. With
 //! `pairwise`, each pair gets the shortest sequence that contains it instead.

@@ -1,4 +1,5 @@
-//! Builds the packages that the user gives to `store run`, and creates a sandbox that has them.
+//! Builds the packages that the user gives to `store run`, and creates a sandbox that has them, in which
+//! the user's command runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};

@@ -27,7 +27,8 @@ impl CToken<'_> {
     }
 }
 
-/// Returns the tokens, or `None` if brackets or quotes do not match. The compiler can explain that better.
+/// Returns the tokens, or `None` if brackets or quotes do not match. The caller leaves the error
+/// message to the compiler.
 pub(super) fn tokenise(source: &[u8]) -> Option<Vec<CToken<'_>>> {
     let mut tokens: Vec<CToken<'_>> = Vec::new();
     let mut open_brackets = Vec::new();

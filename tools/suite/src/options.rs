@@ -12,6 +12,7 @@ pub struct SuiteOptions {
     pub sources: PathBuf,
     /// The test suite: a zip file or a directory.
     pub suite: PathBuf,
+    /// What the suite should cover: branches, conditions, statements or the call of one function.
     pub goal: CoverageGoal,
     /// The word size to compile for, 32 or 64. If this is `None`, the suite's metadata decides.
     pub bits: Option<u32>,
@@ -30,6 +31,7 @@ pub struct SuiteOptions {
     pub format: TableFormat,
     /// Whether to report each test's own coverage. Without that, `reduction` is not applied.
     pub reports_individual_coverage: bool,
+    /// How the tests of the reduced suite are chosen.
     pub reduction: ReductionStrategy,
     /// Where to write the reduced suite, a subset of the tests with the same coverage. The path is
     /// relative to `output`.

@@ -1,4 +1,7 @@
 //! Writes the output files of `store suite`. They have the names that TestCov, the tool it replaces, uses.
+//!
+//! If the suite's goal is to make the program call a function, such as `reach_error`, that function is
+//! the *error function*.
 
 mod reduced_suite;
 mod table;

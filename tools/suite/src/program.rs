@@ -7,11 +7,11 @@
 //!
 //! | File | Contents |
 //! |---|---|
-//! | `program` | The instrumented program, linked with the harness that provides its inputs |
+//! | `program` | The instrumented program, linked with the *harness*, our C code that provides its inputs |
 //! | `launcher` | The program that starts one test and measures it |
-//! | `map` | The layout of the counters, from `assembly` |
+//! | `map` | The order of the counters or marks, from the module `assembly` |
 //! | `notes` | For gcov, the `.gcno` file |
-//! | `lacking.c` | The harness's definitions of the functions that the program lacks |
+//! | `lacking.c` | The harness's definitions of the functions that the program declares but does not define |
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -59,7 +59,8 @@ pub(super) struct CompiledProgram {
     pub rootfs: PathBuf,
     /// For each goal, its source line if gcov counts it, and otherwise the number of its mark.
     pub goal_positions: Vec<u32>,
-    /// The size of the file in which the program counts, including the header.
+    /// The size of the file that the running program maps to hold its counters, including the header
+    /// before them.
     pub counter_file_size: usize,
     /// This is `None` if the program has marks instead of gcov's counters.
     gcov_goals: Option<GcovGoals>,

@@ -16,8 +16,8 @@ use super::mirrors::{MIRROR_HINT, Mirror, Mirrors};
 use super::package::RELEASE;
 use crate::context::SourceContext;
 
-/// Older lists are downloaded again before a package is added to the lock file, because Debian drops a
-/// version soon after publishing the next.
+/// Older lists are downloaded again before a package's version is pinned in `store.lock`, because Debian
+/// drops a version soon after publishing the next.
 const MAX_AGE: Duration = Duration::from_secs(6 * 3600);
 const VERSION_LISTING_FILE: &str = "listing";
 const SOURCE_LISTING_FILE: &str = "source-names";
@@ -49,7 +49,7 @@ impl<'a> PackageIndex<'a> {
     }
 
     /// Returns an apt that uses these lists, and downloads them first if they are missing or outdated.
-    /// The caller holds [`SourceContext::lock_pinning`].
+    /// The caller holds [`SourceContext::lock_pinning`], the store-wide mutex for running apt on them.
     pub(super) fn open(&self) -> Result<Apt> {
         let (apt, keyring) = self.prepare_apt()?;
         match self.mirrors_of_usable_lists(&keyring)? {

@@ -20,11 +20,11 @@ use crate::context::SourceContext;
 
 /// The directory in the store's cache that has the package list of each repository, named by its ID.
 const CACHE_DIRECTORY: &str = "apt-repositories";
-/// How long a cached package list is good enough for saying which package names exist.
+/// How long a cached package list may be used to tell Nix code which packages a repository offers.
 pub(super) const MAX_LIST_AGE: Duration = Duration::from_secs(6 * 3600);
 
-/// Pairs of a position in the user's list and the repository at that position. An earlier repository takes
-/// precedence.
+/// Pairs of a position in the user's list of repositories, and the repository at that position. An earlier
+/// repository takes precedence.
 pub(super) type Repositories = BTreeSet<(usize, AptRepository)>;
 
 /// The description of a repository, as the Nix code in `lib/` writes it in JSON. That JSON is hashed for
@@ -101,7 +101,8 @@ fn host_path(store: &Store, object: &StorePath) -> Result<PathBuf> {
 }
 
 impl AptRepository {
-    /// Returns the hash that identifies this repository in the lock file, which never contains a URL.
+    /// Returns the hash that identifies this repository in `store.lock`, the file that pins package
+    /// versions. That file never contains a URL.
     pub(super) fn id(&self) -> String {
         let json = serde_json::to_vec(self).expect("a repository is plain data");
         blake3::hash(&json).to_hex()[..16].to_owned()

@@ -28,7 +28,8 @@ use crate::node::NetworkNode;
 const IMAGE_ENTRY: &str = "machine";
 /// The entry that holds what the machine has printed during its boot so far.
 const MESSAGES_ENTRY: &str = "heard";
-/// The entry that holds the time on the network's clock at which the snapshot was taken.
+/// The entry that holds the time at which the snapshot was taken, on the wall clock that the test's
+/// machines share.
 const TIME_ENTRY: &str = "time";
 /// How long a guest may take to answer after it has been frozen.
 const THAW_TIMEOUT: Duration = Duration::from_secs(60);
@@ -83,8 +84,8 @@ pub(super) struct BootSnapshots<'a> {
 }
 
 impl<'a> BootSnapshots<'a> {
-    /// Computes the cache keys. The boot has the layer [`BootLayer::System`] only with
-    /// `early_boot`.
+    /// Computes the cache keys. The boot has the layer [`BootLayer::System`] only if `early_boot`,
+    /// which lists the early units, is given.
     pub(super) fn new(
         network: &'a TestNetwork<'a>,
         node: &'a NetworkNode,
@@ -147,7 +148,7 @@ impl<'a> BootSnapshots<'a> {
     /// that layer's lock. If the snapshot cannot be taken, the user is told, and the boot goes on.
     pub(super) fn save(&mut self, layer: BootLayer) {
         let lock = self.locks.extract_if(.., |(locked, _)| *locked == layer).next();
-        // The last layer has no lock.
+        // `Ready` is saved without a lock, because machines do not share that layer.
         if lock.is_none() && layer != BootLayer::Ready {
             return;
         }
@@ -182,6 +183,7 @@ impl<'a> BootSnapshots<'a> {
     /// keeps the layer's lock, so that [`Self::save`] takes the snapshot.
     fn find_or_lock(&mut self, layer: BootLayer, key: &CacheKey) -> Result<Option<Snapshot>> {
         let context = self.network.context;
+        // A cold run ignores the boot snapshots that exist, and takes them again.
         let is_cold = context.settings.cold;
         let find = || if is_cold { Ok(None) } else { context.find_snapshot(key) };
         let snapshot = find()?;
@@ -228,6 +230,8 @@ impl<'a> BootSnapshots<'a> {
         machine.set_frozen(true)?;
         let frozen_at = self.network.clock.now();
         let write_entries = || {
+            // A booting machine receives no frames until it sends one. After that, its state may
+            // depend on other machines.
             if layer == BootLayer::Ready && !self.network.switch.end_isolation(self.node.machine_id)
             {
                 return Err(Error::failure("it has used the network while it booted"));

@@ -34,13 +34,17 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     define("__noteMatched", record_matched);
     define("__namesIn", package_names);
     define("__sourceOrigins", source_origins);
+    // `__inRepository path` returns the name that coverage reports use for `path`.
     define("__inRepository", |evaluator, host, path| {
         Ok(evaluator.string(relative_to_repository(host, &evaluator.as_path(path)?)))
     });
+    // `__repository` ignores its argument, and returns the top of the entry file's Git repository, or
+    // else the entry file's directory.
     define("__repository", |evaluator, host, _| Ok(evaluator.path(host.services.repository())));
 }
 
-/// `__commandLine` returns the variants and replacements that the command line requests.
+/// `__commandLine` ignores its argument, and returns the variants and replacements that the command line
+/// requests. `isOn` is false while `store graph` evaluates without any variant or replacement.
 fn command_line(evaluator: &Evaluator, host: &StoreHost, _: NixValue) -> Result<NixValue> {
     let variants = &host.settings.variants;
     let directory = current_directory().map_err(to_eval_error)?;
@@ -61,7 +65,8 @@ fn command_line(evaluator: &Evaluator, host: &StoreHost, _: NixValue) -> Result<
     ]))
 }
 
-/// Converts the `EXPR` of `--replace NAME=EXPR` to a path if it names a file, and otherwise to a function.
+/// Converts the `EXPR` of `--replace NAME=EXPR` to a path if it names a file, and otherwise to the function
+/// `{ pkgs, lib, old }: EXPR`.
 fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> NixValue {
     let path = directory.join(text);
     let looks_like_file = (text.ends_with(".nix") || text.ends_with(".deb")) && !text.contains(' ');
@@ -77,16 +82,16 @@ fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> NixValue 
     }
 }
 
-/// `__noteAsked names` records that Nix code has requested variants or replacements for these packages.
-/// It returns whether there are any names.
+/// `__noteAsked names` records that Nix code has requested variants or replacements for these packages,
+/// so that `store` can report the names that match no package. It returns `names != [ ]`.
 fn record_requested(evaluator: &Evaluator, host: &StoreHost, names: NixValue) -> Result<NixValue> {
     let names = as_strings(evaluator, names)?;
     add_names(&mut host.requested_names.borrow_mut().requested, &names);
     Ok(evaluator.bool(!names.is_empty()))
 }
 
-/// `__noteMatched names` records that these requested names have matched a package. It returns whether
-/// there are any names.
+/// `__noteMatched names` records that these requested names have matched a package. It returns
+/// `names != [ ]`.
 fn record_matched(evaluator: &Evaluator, host: &StoreHost, names: NixValue) -> Result<NixValue> {
     let names = as_strings(evaluator, names)?;
     add_names(&mut host.requested_names.borrow_mut().matched, &names);
@@ -97,7 +102,8 @@ fn add_names(set: &mut BTreeSet<String>, names: &[&str]) {
     set.extend(names.iter().map(ToString::to_string));
 }
 
-/// `__namesIn string` returns the names of the packages that the context of `string` depends on.
+/// `__namesIn string` returns the names of the packages that the context of `string` depends on: `own`
+/// for those that are defined with `mkDerivation`, and `debian` for Debian's.
 fn package_names(evaluator: &Evaluator, host: &StoreHost, string: NixValue) -> Result<NixValue> {
     let mut names = GraphPackageNames::default();
     names.add_graph(host, derivations_in_context(evaluator, string)?).map_err(to_eval_error)?;

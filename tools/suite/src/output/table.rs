@@ -15,7 +15,8 @@ use crate::{SuiteOptions, SuiteResults, TableFormat};
 /// The name and the value of each column.
 type TableRow = Vec<(&'static str, Value)>;
 
-/// Writes the table. `kept_tests` has the sorted indices of the tests in the reduced suite.
+/// Writes the table. `kept_tests` has the sorted indices of the tests in the reduced suite, a subset of
+/// the tests with the same coverage.
 pub(super) fn write(
     results: &SuiteResults,
     suite: &TestSuite,
