@@ -6,7 +6,7 @@ use crate::placeholder_report;
 use crate::terminal::progress_display;
 
 /// Shows progress on standard error. When the first test starts, it also has `placeholder_report`
-/// write the report that remains if the process is killed.
+/// write a report that says the run has not finished, in case the process is killed.
 pub(crate) struct TerminalProgress;
 
 impl Progress for TerminalProgress {

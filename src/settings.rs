@@ -77,9 +77,9 @@ impl GlobalSettings {
         let keyring = flags.keyring.or(path_variable("STORE_KEYRING")).or(config.keyring);
         let secret_key =
             flags.secret_key.or(path_variable("STORE_SECRET_KEY")).or(config.secret_key);
-        // If the default signing key is still inside the store directory, move it out. Every
-        // subcommand does this, so that the key is gone before a CI job saves that directory in its
-        // cache.
+        // If release 0.1.0 has left the default signing key in the store directory, move it out.
+        // Every subcommand does this, so that the key is gone before a CI job saves that directory
+        // in its cache.
         default_key(&store_directory).move_out_of_store(secret_key.as_deref());
         let configured_limits = config.limits.override_limits(BuildLimits::default());
         Ok(Self {
@@ -104,9 +104,9 @@ impl GlobalSettings {
         })
     }
 
-    /// Returns the store directory for `store serve`. By default this is a separate directory, for
-    /// two reasons: a client can upload a forged pass for any test, and the server evicts objects
-    /// to stay under its size limit. Only an explicit `--root` overrides that.
+    /// Returns the store directory for `store serve`. Unless `--root` is given, this is not the
+    /// directory that other subcommands use, for two reasons: a client can upload a forged pass for
+    /// any test, and the server evicts objects to stay under its size limit.
     pub(crate) fn server_store_directory(&self) -> Result<PathBuf> {
         if self.has_root_flag {
             return Ok(self.store_directory.clone());

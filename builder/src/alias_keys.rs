@@ -34,7 +34,8 @@ impl<'a> AliasKeys<'a> {
         Self { builder, initial_fingerprint: None, unsaved: Vec::new() }
     }
 
-    /// Returns the alias key of `derivation` under the lock file as it was at the first call.
+    /// Returns the alias key of `derivation` under the lock file as it was when this method was
+    /// first called.
     pub(crate) fn initial_key(&mut self, derivation: &StorePath) -> Result<StorePath> {
         let fingerprint = match &mut self.initial_fingerprint {
             Some(fingerprint) => fingerprint,

@@ -10,6 +10,13 @@
 //! A result is also cached under an *alias key*, a hash of the unresolved derivation and the lock
 //! file. That key finds the result without realising any input. The lock file *pins* (records) the
 //! version of each package that builds use.
+//!
+//! A *failure history* lists a test's failures, so that its cached pass is not used after it has
+//! failed. Each test has two: one under its alias key, which is named after the *spec* (the Nix
+//! file that describes the test), and one under its built inputs.
+//!
+//! The *origin* of a download whose hash a person has written is a cache key that stands for its URL
+//! or script. Other derivations have no origin.
 
 use std::collections::{HashMap, HashSet};
 

@@ -1,4 +1,4 @@
-//! Helpers for paths that are kept as strings, as they are in compilers' notes and in coverage reports.
+//! Helpers for paths that are kept as strings, as they are in `.gcno` files and in coverage reports.
 
 use std::path::Path;
 

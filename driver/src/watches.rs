@@ -2,8 +2,9 @@
 //!
 //! A *watch* observes a function or a source line in all of a machine's processes. Each time a
 //! process gets there is a *hit*, and a hit that is stored is an *event*. A watch may also *hold*
-//! the process, which stays stopped until the script resumes it. The record is kept on the host, so
-//! it outlasts a crash of the machine, and a snapshot of the network includes it.
+//! the process, which stays stopped until the test script resumes it. The record is kept on the
+//! host, so it outlasts a crash of the machine. A snapshot of the *network*, which is all of a
+//! test's machines together, includes the record.
 //!
 //! The hits come from the *agent*, which is our program inside the machine. It sends them in
 //! batches, called *updates*.
@@ -26,7 +27,7 @@ use crate::clock::NetworkClock;
 const MAX_EVENT_BYTES: usize = 128 << 20;
 /// The most held processes that are tracked for one machine.
 const MAX_HOLDS: usize = 4096;
-/// The most programs that are listed for one watch.
+/// The most paths in one watch's `programs`.
 const MAX_PROGRAMS: usize = 256;
 /// The offset between the machine's clock and the network's clock is estimated from this many of
 /// the latest updates.
@@ -50,7 +51,7 @@ pub(crate) struct WatchTable {
     pub holds: BTreeMap<WatchEventId, u32>,
     /// The time of the latest event. Every further event gets a later time.
     latest_time: u64,
-    /// For each recent update, how many nanoseconds the network's clock was ahead of the guest's
+    /// For each recent update, how many nanoseconds the network's clock was ahead of the machine's
     /// clock when the update arrived.
     #[serde(skip)]
     clock_offsets: VecDeque<i128>,
@@ -75,13 +76,14 @@ pub(crate) struct TrackedWatch {
     pub captures: Vec<String>,
     /// What gdb needs to know about the addresses at which the watch holds a process.
     pub stops: DebuggerStopInfo,
+    /// Whether the script has given a condition that a hit must meet in order to count.
     pub has_condition: bool,
     /// Whether the watch ends at its first hit.
     pub once: bool,
     /// `None` while further events can come.
     pub end: Option<WatchEnd>,
-    /// Counts all hits. Lost hits count only if the watch has no condition, because it is unknown
-    /// whether the condition held for them.
+    /// Counts all hits. Those that the agent has lost count only if the watch has no condition,
+    /// because it is unknown whether the condition held for them.
     pub hit_count: u64,
     /// Counts the hits that have no event, because they came too fast or were too many.
     pub lost_count: u64,
@@ -92,7 +94,8 @@ pub(crate) struct TrackedWatch {
     pub event_bytes: usize,
     /// How many of the events the script's waits have returned. Each event is returned once.
     pub awaited_count: usize,
-    /// How many of the events have been offered to the report's timeline.
+    /// How many of the events have been added to the timeline in the test's report, or left out of
+    /// it because they were too many.
     pub reported_count: usize,
     /// The paths of the programs in which the place was reached.
     pub programs: BTreeSet<String>,
@@ -118,7 +121,7 @@ impl MachineWatches {
         self.table.lock()
     }
 
-    /// Records a update, which is a batch of hits that the agent has sent.
+    /// Records an update, which is a batch of hits that the agent has sent.
     pub(crate) fn receive(&self, update: WatchUpdate) {
         let offset = self.clock.now().as_nanos().cast_signed() - i128::from(update.now);
         let mut table = self.table();
@@ -163,7 +166,7 @@ impl WatchTable {
         self.watches.iter().any(|watch| watch.end.is_none())
     }
 
-    /// Discards the estimate of the guest's clock. Call this when that clock has stood still.
+    /// Discards the estimate of the machine's clock. Call this when that clock has stood still.
     pub(crate) fn reset_clock_offset(&mut self) {
         self.clock_offsets.clear();
     }
@@ -178,7 +181,7 @@ impl WatchTable {
         self.holds.keys().take(3).map(describe).collect()
     }
 
-    /// Records one item of a update. Items for unknown or ended watches are ignored.
+    /// Records one item of an update. Items for unknown or ended watches are ignored.
     fn record(&mut self, id: u32, event: WatchEvent, clock_offset: i128) {
         let Some(watch) = self.watches.get_mut(id as usize).filter(|watch| watch.end.is_none())
         else {

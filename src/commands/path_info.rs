@@ -78,7 +78,8 @@ pub(crate) fn run(arguments: &PathInfoArguments, settings: &GlobalSettings) -> R
     Ok(terminal::print_bytes(text.as_bytes())?)
 }
 
-/// Describes an object with the same keys as `nix path-info --json`, plus `realPath` and `digest`.
+/// Describes an object with the same keys as `nix path-info --json`, plus `realPath`, which is
+/// where the object is on the host, and `digest`, the BLAKE3 Merkle hash of its files.
 fn to_json(store: &Store, info: &ObjectInfo, infos: &ObjectInfos) -> serde_json::Value {
     json!({
         "path": info.path.to_string(),

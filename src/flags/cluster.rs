@@ -45,9 +45,9 @@ pub(crate) struct ClusterFlags {
 
 impl ClusterFlags {
     /// Returns a hash of the flags that choose the workers, or the empty string without a cluster.
-    /// The result of a test on containers depends on the kernel that runs them. The workers' kernel
-    /// is unknown here, so cache keys include this hash in its place. The URL is hashed because it
-    /// may hold a password.
+    /// If a test's machines are containers, its result depends on the kernel that runs them. The
+    /// workers' kernel is unknown here, so cache keys include this hash in place of that kernel.
+    /// The URL is hashed because it may hold a password.
     pub(crate) fn fingerprint(&self) -> String {
         let Some(url) = self.url() else { return String::new() };
         let choice = format!("{:?}", (url, &self.remote_instance, &self.remote_property));

@@ -14,7 +14,7 @@ pub(crate) fn print_warnings(summary: &CoverageSummary) {
 }
 
 /// Returns the lines of the coverage table, followed by a line that names the HTML report. `result` is the
-/// path by which the user reaches the result that contains the report.
+/// store object that contains the report, or a link to that object.
 pub(crate) fn summary_lines(summary: &CoverageSummary, result: &Path) -> Vec<String> {
     let mut lines: Vec<_> = summary.table().iter().map(|line| terminal::sanitise(line)).collect();
     lines.push(format!(

@@ -16,7 +16,8 @@ pub fn derivation(bytes: &[u8]) -> bool {
 /// Parses an object's record, the file with its metadata and its list of files. The bytes are also
 /// parsed as a realisation, the file that lists a derivation's outputs.
 pub fn record(bytes: &[u8]) -> bool {
-    // A mutated tree almost never matches its record's digest, so the tree is also tested alone.
+    // A mutated list of files (a `Tree`) almost never matches the digest in its record, so the list
+    // is also tested alone.
     if let Some(end_of_line) = bytes.iter().position(|byte| *byte == b'\n')
         && let Some(tree) = Tree::decode(&bytes[end_of_line + 1..])
     {

@@ -39,7 +39,8 @@ impl StoreLocks {
         }
     }
 
-    /// Stops everyone else from adding to `store/`, `blobs/` and `records/`.
+    /// Stops everyone else from adding objects (`store/`), the contents of their files (`blobs/`)
+    /// and their metadata (`records/`).
     pub(crate) fn lock_registration(&self) -> Result<File> {
         files::lock(&self.directory.join(REGISTRATION_LOCK_FILE))
     }

@@ -1,4 +1,4 @@
-//! The private directory that each running command has under the store's `tmp/`.
+//! The private directory that each running `store` command has under the store's `tmp/`.
 //!
 //! The directory contains the command's scratch files and its *pins*: the list of the objects that
 //! the command uses, which the garbage collector must keep. The command holds a lock on the
@@ -23,7 +23,7 @@ pub(crate) const PINS_FILE: &str = "pins";
 /// The hash part of a pinned store path, in binary.
 pub(crate) type Pin = [u8; 20];
 
-/// One process's directory. Only its owner may enter it, because builds can leave setuid files
+/// One process's directory. Other users may not enter it, because builds can leave setuid files
 /// there.
 pub(crate) struct ProcessDirectory {
     directory: ScratchDirectory,
@@ -68,7 +68,7 @@ impl ProcessDirectory {
     }
 
     /// Finds the directories of dead processes. The caller must hold the lock on the store
-    /// directory, so that a new directory is never seen before its owner has locked it.
+    /// directory, so that a new directory is never seen before its process has locked it.
     pub(crate) fn find_abandoned(store_directory: &Path) -> Result<Vec<AbandonedDirectory>> {
         let parent = store_directory.join(PROCESSES);
         let mut abandoned = Vec::new();

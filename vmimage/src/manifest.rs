@@ -46,7 +46,7 @@ pub struct Manifest<Object = StorePath> {
     /// The environment variables of every command and job.
     pub environment: BTreeMap<String, String>,
     pub forwards: Vec<PortForward>,
-    /// The programs that were instrumented for coverage outside the store.
+    /// The programs that were instrumented for coverage by a build that `store` did not run.
     #[serde(default)]
     pub coverage: Vec<ExternalCoverageProgram>,
     /// The programs on which the test script may not set watches, which observe a function or a
@@ -86,7 +86,7 @@ pub struct Hardware {
 
 /// The first half of systemd's boot, in which only systemd's own units run. The state after it is
 /// saved as the *system snapshot*, which can be reused when the machine's own units change.
-/// `lib/machine/early-boot.nix` computes it.
+/// `lib/machine/early-boot.nix` computes these fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EarlyBoot {
@@ -110,12 +110,13 @@ pub struct PortForward {
     pub host: u16,
     /// The port in the machine.
     pub guest: u16,
-    /// The address to connect to from inside the machine. By default this is the loopback address,
-    /// or else the machine's own address.
+    /// The address to connect to from inside the machine. By default, `localhost` is tried first,
+    /// and then the machine's own addresses.
     pub address: Option<String>,
 }
 
-/// A program that was instrumented for coverage outside the store, and then added to it.
+/// A program that was instrumented for coverage by a build that `store` did not run, and was then
+/// added to the store.
 #[derive(Serialize, Deserialize)]
 pub struct ExternalCoverageProgram {
     /// The program's path under `/nix/store`.

@@ -111,8 +111,8 @@ impl PackageSources {
         self.debian.source_name(name)
     }
 
-    /// Pins a Debian source package, and returns its name and description. `name` is the name of that
-    /// source package or of one of its binary packages.
+    /// Pins a Debian source package, and returns its name and its entry in the lock file. `name` is the
+    /// name of that source package or of one of its binary packages.
     pub fn source_package(&self, name: &str) -> Result<(String, SourcePackage)> {
         self.debian.source_package(name)
     }

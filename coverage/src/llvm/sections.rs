@@ -25,7 +25,7 @@ use crate::reader::{ByteReader, DAMAGED, hex};
 
 /// Compressed names are inflated up to this size, which is more than any real program needs.
 const MAX_INFLATED_SIZE: u64 = 1 << 30;
-/// The oldest version of `__llvm_covmap` that can be read, as it is stored.
+/// The lowest value of the version field in `__llvm_covmap` that can be read.
 const MIN_MAPPING_VERSION: u32 = 5;
 /// The byte between two names in `__llvm_prf_names`.
 const NAME_SEPARATOR: u8 = 1;
@@ -42,7 +42,7 @@ const DATA_LAYOUTS: [DataLayout; 2] = [
     DataLayout { entry_size: 48, counter_count_offset: 40 },
 ];
 
-/// A copy of the sections. Coverage archives store it with postcard, so the order of the fields is fixed.
+/// A copy of the sections. It is saved with the crate `postcard`, so the order of the fields is fixed.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CoverageSections {
     build_id: Vec<u8>,
@@ -93,7 +93,7 @@ impl CoverageSections {
         })
     }
 
-    /// Returns the identifier by which counter files refer to this program.
+    /// Returns the identifier that matches this program with the counters that its runs have written.
     pub(crate) fn id(&self) -> String {
         unit_id(&self.build_id, &self.prf_data)
     }

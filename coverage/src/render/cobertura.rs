@@ -13,7 +13,7 @@ use crate::model::MeasuredSource;
 use crate::point::Point;
 use crate::summary::{CoverageFigures, CoverageSummary, HitCount};
 
-/// Renders the file. `source_figures` has an entry for each source file of the model.
+/// Renders the file. `source_figures` has an entry for each of `merged.model.sources`.
 pub(super) fn render(
     merged: &MergedCoverage<'_>,
     summary: &CoverageSummary,

@@ -212,8 +212,8 @@ class Connection:
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Keeps this thread's calls out of the record that forks replay. This is for calls whose
-        number depends on timing.
+        """Keeps this thread's calls out of the record that forks replay. This is for calls that
+        are made more or less often, depending on timing.
         """
         previous = self.is_unrecorded()
         self._thread_state.is_unrecorded = True

@@ -1,7 +1,8 @@
 """Saves a script's plain data at the end of a step, and restores it after the step is replayed.
 
-A *step* is one piece of a test's Python. When a test continues from a snapshot (*forks*), a new
-Python process *replays* the earlier steps with recorded answers to their calls.
+A test's Python is written as pieces that run in order, called *steps*. When a test continues from a
+snapshot of its machines (*forks*), a new Python process *replays* the earlier steps: it runs them
+again, and their calls to the machines get recorded answers.
 
 A replay can compute other values than the first run did, for example if the script reads a process
 ID or a temporary file's name. Restoring the saved values makes a fork see the values of the first

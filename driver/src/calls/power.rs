@@ -90,12 +90,14 @@ pub(super) fn crash(call: &MachineCall<'_>) -> CallResult {
 }
 
 pub(super) fn pause(call: &MachineCall<'_>) -> CallResult {
-    // Coverage counters and the hits of watches are normally fetched when the current piece of the
-    // script ends. A paused machine could not send them then.
+    // Coverage counters and the hits of watches are normally fetched at the end of each step, which
+    // is one of the pieces in which a test's Python is written. A paused machine could not send them
+    // then.
     measurements::flush_watches(call.network, call.node)?;
     measurements::fetch_counters(call.network, call.node)?;
     call.node.log.watches.table().reset_clock_offset();
-    // Frames for a paused machine wait in the virtual switch, where a snapshot can save them.
+    // Ethernet frames for a paused machine wait in the virtual switch, where a snapshot can save
+    // them.
     call.network.switch.hold(&[call.node.machine_id]);
     call.use_device(|machine| machine.set_paused(true))?;
     call.node.state().is_paused = true;

@@ -97,11 +97,12 @@ impl MachineBoot<'_> {
         let stages = SetupStages::new(&node.manifest, early_boot);
         let mut snapshots =
             BootSnapshots::new(network, node, self.has_empty_disks, early_boot, &stages)?;
+        // A boot is *unsplittable* if systemd has once started more than its early units.
         if snapshots.is_known_as_unsplittable() {
             return self.boot_guest(None);
         }
-        // A snapshot must not depend on other machines, so the switch isolates the guest while it
-        // boots.
+        // A snapshot must not depend on other machines, so the virtual network switch isolates the
+        // guest while it boots.
         network.switch.isolate_during_boot(node.machine_id);
         let restored_layer = snapshots.restore_latest()?;
         if restored_layer.is_none() {
@@ -131,7 +132,8 @@ impl MachineBoot<'_> {
         }
         if restored_layer < Some(BootLayer::Ready) {
             let is_healthy = self.start_system(early_boot, &stages)?;
-            // A unit that has failed by bad luck must not fail in every later run.
+            // A boot with a failed unit is not saved. The unit may have failed by bad luck, and the
+            // snapshot would repeat that failure in every later run.
             if is_healthy && self.has_empty_disks {
                 snapshots.save(BootLayer::Ready);
             }
@@ -245,7 +247,8 @@ struct LaunchedMachine {
 
 impl LaunchedMachine {
     /// Switches a machine on with the node's disks. At the first boot, the disks are created,
-    /// either empty or from `image`. A machine that is restored from an image stays paused.
+    /// either empty or from `image`, which is the machine's state in a snapshot. A machine that is
+    /// restored from an image stays paused.
     fn launch(
         network: &TestNetwork<'_>,
         node: &NetworkNode,

@@ -23,7 +23,8 @@ use crate::value::{Attr, CompiledCode, CompiledExpr, Env, HeapBuffer, List, RawV
 use calls::TailContext;
 use scope::LexicalScope;
 
-/// Compiled code checks the stack at least once in this many levels of nested expressions.
+/// Compiled code checks for a stack overflow at least once in this many levels of nested
+/// expressions.
 const STACK_CHECK_INTERVAL: u32 = 64;
 
 /// Dense source text needs about this many times its size for the syntax tree, and as much again
@@ -86,6 +87,9 @@ impl NixCompiler<'_> {
 
     /// Compiles an expression that is evaluated only when it is needed. If the expression is a
     /// function, `name` becomes its name in messages.
+    ///
+    /// Two things avoid a thunk. `Cheap` code cannot fail, and runs at once. The code from a
+    /// `speculate_` method runs at once if its operands turn out to be evaluated already.
     fn compile_lazy(&mut self, expr: &Expr, name: Symbol) -> Result<CompiledExpr> {
         match expr.kind {
             ExprKind::Function(function) => {

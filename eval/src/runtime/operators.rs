@@ -52,7 +52,7 @@ pub(crate) fn infix_arithmetic(
     if operator != Arithmetic::Add {
         return arithmetic(interp, operator, left, right);
     }
-    // Two strings need no builder unless their contexts must be merged.
+    // Two strings need no `string_builder` unless their contexts must be merged.
     if let (Some(a), Some(b)) = (left.as_str(), right.as_str())
         && (a.context().is_none() || b.context().is_none())
         && a.bytes().len() + b.bytes().len() <= MAX_STRING_LENGTH

@@ -71,12 +71,12 @@ struct Queue {
     /// The senders that have sent nothing since the faults were cleared. Their frames may still be delayed.
     healed: HashSet<MachineId>,
     closed: bool,
-    /// When delivery was suspended for a snapshot. The frames' delays do not elapse meanwhile.
+    /// When delivery was suspended, if it is suspended now. Meanwhile, no delay elapses.
     held_since: Option<Instant>,
     /// Whether frames have left the queue and have not all been written to the socket.
     is_writing: bool,
-    /// Whether the machine had unread frames when delivery was suspended. It may have lost some of
-    /// them since.
+    /// Whether the machine had unread frames when delivery was suspended. QEMU drops such frames
+    /// when it pauses a guest, so they may be lost.
     is_stalled: bool,
 }
 
@@ -162,7 +162,7 @@ impl Outbox {
         queue.healed.extend(queue.latest.drain().map(|(flow, _)| flow.sender));
     }
 
-    /// Suspends delivery, for a snapshot.
+    /// Suspends delivery, for a snapshot or while the machine is paused.
     pub(super) fn hold(&self) {
         self.queue.lock().held_since.get_or_insert_with(Instant::now);
     }

@@ -30,7 +30,8 @@ pub struct PushOptions {
     pub snapshots: bool,
     /// The outputs of every cached result in the store.
     pub all: bool,
-    /// The downloads that the objects were built with, and the build inputs that refer to other sources.
+    /// The downloads that the objects were built with, and the build inputs that refer to a source which
+    /// was not requested, together with that source.
     pub downloads: bool,
     /// Sources that contain files which Git ignores, and the objects that depend on those sources.
     pub ignored: bool,

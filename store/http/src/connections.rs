@@ -64,7 +64,8 @@ impl Route {
             .tcp_user_timeout(None)
             // The target of a redirect may need another route, so `HttpClient` follows redirects itself.
             .redirect(redirect::Policy::none())
-            // Hashes are of the bytes as sent, even if another crate turns on these features of `reqwest`.
+            // A download's hash is of the bytes as sent, so they must not be decompressed, even if another
+            // crate turns on these features of `reqwest`.
             .no_gzip()
             .no_brotli()
             .no_deflate()

@@ -2,8 +2,11 @@
 //!
 //! An action is a shell command, a Puppet resource or an Ansible task, and is identified by its
 //! index in the script. To assert an action is to run it again, and the assertion holds if that
-//! succeeds and changes nothing. After each fault, the search adjusts the remaining checks and
-//! plans again, so that the fault hides no other fault and is reported only once.
+//! succeeds and changes nothing. A *check* is either an assertion right after some action, or an
+//! *isolated run*, which runs an action after only the actions that it depends on.
+//!
+//! After each fault, the search adjusts the remaining checks and plans again, so that the fault
+//! hides no other fault and is reported only once.
 
 mod diagnosis;
 

@@ -1,4 +1,5 @@
-//! Copies the output files of `store run` from the work directory back to the host.
+//! Copies the output files of `store run` back to the host. `store run` runs one command in a sandbox,
+//! in a *work directory* that starts with copies of the user's input files.
 //!
 //! The command is not trusted, so no symbolic link that it has made is followed. The copy has two
 //! phases. First every output is checked and *staged*, that is, copied to a temporary name near its

@@ -1,7 +1,8 @@
 //! A shallow analysis of preprocessed C: which functions it defines, and which expressions are constant.
 //!
 //! The analysis looks only at keywords and brackets. It knows no types, so it works for any dialect of C.
-//! Every position in this module is an index into the list of tokens.
+//! Every position in this module is an index into the list of tokens. A token's `partner` is the position
+//! of the matching bracket, or the token's own position if it is not a bracket.
 
 use std::collections::HashSet;
 

@@ -24,7 +24,7 @@ const MAX_RELEASE_FILE_SIZE: u64 = 16 << 20;
 
 /// Downloads the fixed output of a derivation with these attributes:
 ///
-/// - `file` is the path of the file in the archive, and `size` is its size in bytes.
+/// - `file` is the path of the file below the mirror's URL, and `size` is its size in bytes.
 /// - `url`, if present, is a third-party repository to use instead of the Debian mirrors.
 pub(super) struct DownloadDeb(pub Arc<DebianSource>);
 
@@ -152,6 +152,7 @@ fn download(
             Err(cause) => Err(Error::from(cause).during(format!("cannot get {url}"))),
         }
     };
-    // The original error is not kept as the source, because its message may contain the password.
+    // The original error is not kept as the source, because its message may contain the password in
+    // the mirror's URL.
     result.map_err(|error| Error::host(mirror.redact(&error.message)).with_kind(error.kind))
 }

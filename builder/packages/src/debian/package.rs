@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const RELEASE: &str = "trixie";
 
 /// The fields that decide which packages apt installs together. The lock file keeps them, so that apt can
-/// still resolve new packages against a version that the lock file has fixed and that the mirror has since
+/// still resolve new packages against a version that the lock file records and that the mirror has since
 /// dropped.
 const RELATION_FIELDS: [&str; 8] = [
     "Essential",
@@ -135,7 +135,8 @@ pub(super) fn is_relation_field(name: &str) -> bool {
     RELATION_FIELDS.iter().any(|field| field.eq_ignore_ascii_case(name))
 }
 
-/// Whether `name` has only the characters that Debian's policy allows in a package name, in either case.
+/// Whether `name` has only the characters that Debian's policy allows in a package name, or upper-case
+/// letters.
 pub(crate) fn is_package_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_word(name, "+-.")
 }

@@ -41,7 +41,7 @@ os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 class FetchCommand(DownloadCommand):
-    """Downloads the file of the last requirement by its name, and checks its hash."""
+    """Downloads the file named `file` for the last requirement, and checks its hash."""
 
     file: str
 

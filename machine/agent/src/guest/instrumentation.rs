@@ -144,8 +144,8 @@ impl InstrumentationCollector {
         loop {
             let mut events = inotify::Reader::new(inotify_fd, &mut buffer);
             while events.next().is_ok() {}
-            // The counter files are given to root, because systemd removes a user's files in
-            // `/dev/shm` when that user's last session ends.
+            // The counter files are in `/dev/shm`, where systemd removes a user's files when that
+            // user's last session ends. So root is made their owner.
             for file in list_files(&data_directory(COUNTERS_DIR)) {
                 let _ = lchown(file, Some(0), Some(0));
             }

@@ -120,8 +120,10 @@ impl Units {
         all.map(|((_, name), _)| name).filter(|name| name.ends_with(suffix)).cloned().collect()
     }
 
-    /// Waits for [`store_agent::Condition::Unit`], whose fields are the arguments here. Also
-    /// returns if the request is cancelled.
+    /// Waits for [`store_agent::Condition::Unit`]: until the unit is up, or the request is
+    /// cancelled. `is_untouched` says that the test script has not changed the machine yet, so the
+    /// journal cannot lag behind. With `may_have_ended`, any service that has ended successfully
+    /// counts as up, and not only a oneshot service.
     pub(crate) fn wait(
         &self,
         name: &str,
@@ -134,8 +136,8 @@ impl Units {
             .split(' ')
             .any(|kind| name.rsplit_once('.').is_some_and(|(_, suffix)| suffix == kind));
         let name = if has_type { name.to_owned() } else { format!("{name}.service") };
-        // The journal is used instead of a query, because systemd's first reply after a restore
-        // under emulation takes as long as the restore itself.
+        // The journal is used instead of a query, because systemd's first reply in an emulated VM
+        // that was restored from a snapshot takes as long as the restore itself.
         if is_untouched && user.is_none() && self.just_started.lock().unwrap().contains(&name) {
             return Ok(());
         }

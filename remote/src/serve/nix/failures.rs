@@ -1,5 +1,5 @@
 //! Serves and accepts failure histories on the cache server. A failure history lists the failures of one test
-//! or command, and keeps clients from using a cached pass that has been contradicted.
+//! or command, and keeps clients from using its cached pass after it has failed.
 //!
 //! The server merges each upload into its store's own history, and signs that history when it serves it.
 //! It also passes on the uploaders' signed copies, for clients that trust an uploader but not the server.

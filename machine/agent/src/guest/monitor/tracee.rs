@@ -6,7 +6,7 @@
 //!
 //! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
 //! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
-//! code.
+//! code, of which an inlined function has several.
 
 use std::fs::{self, File};
 use std::io;

@@ -4,8 +4,8 @@
 //!
 //! A *watch* is a breakpoint that a test script sets on a function or a source line of a program in
 //! a machine. Each time that a thread gets there is a *hit*. A *site* is one copy of the watched
-//! code. A *stage* is a point of a site at which values are read, such as the function's entry or
-//! its return.
+//! code, of which an inlined function has several. A *stage* is a point of a site at which values
+//! are read, such as the function's entry or its return.
 
 use std::fs::File;
 use std::io::{self, Write};

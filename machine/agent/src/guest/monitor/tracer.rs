@@ -2,7 +2,8 @@
 //! cannot serve.
 //!
 //! A *watch* is a breakpoint that a test script sets on a function or a source line. Each time that
-//! a thread gets there is a *hit*. A *site* is one copy of the watched code.
+//! a thread gets there is a *hit*. A *site* is one copy of the watched code, of which an inlined
+//! function has several.
 //!
 //! The tracer uses the processor's hardware breakpoints. It stays attached to a process only while
 //! that process has a watched file mapped, or is about to map one.
@@ -330,8 +331,9 @@ impl Tracer {
         }
     }
 
-    /// Records the hits that a thread at a breakpoint completes, and creates the holds that they
-    /// ask for.
+    /// Handles a thread at a breakpoint. A watch may read values at several points of one call,
+    /// such as its entry and its return. At the last point, this records the hit, and creates a
+    /// hold if the watch suspends threads.
     fn handle_breakpoint(&mut self, tracee: Tracee, hits: &mut HitCollector) {
         let thread = self.threads.get_mut(&tracee).expect("the thread is traced");
         thread.stop = Some(StopKind::Signal(0));
@@ -379,8 +381,8 @@ impl Tracer {
     }
 
     /// Attaches to the process of a thread that is opening a watched file, unless that process is
-    /// the agent: our program that is the parent of this process, and that opens the file to send
-    /// it to the host.
+    /// the agent. The agent is our program that has started the tracer's process, and it opens
+    /// watched files to send them to the host.
     fn attach_to_opener(&mut self, tracee: Tracee, hits: &HitCollector) {
         let Some(pid) = tracee.status("Tgid") else { return };
         let is_agent =

@@ -98,7 +98,7 @@ fn create(path: &Path, node: &FileNode) -> io::Result<()> {
 }
 
 /// Sets a file's owner, extended attributes, mode and times. The kernel clears the setuid bit and
-/// the capability when the owner changes, so the owner is set first.
+/// the file's capabilities when the owner changes, so the owner is set first.
 fn restore_metadata(path: &Path, node: &FileNode) -> io::Result<()> {
     let FileNode { metadata, .. } = node;
     lchown(path, Some(metadata.owner.0), Some(metadata.owner.1))?;
