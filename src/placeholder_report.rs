@@ -63,7 +63,7 @@ pub(crate) fn write_with_message(message: &str) {
     }
 }
 
-/// Returns whether this process has started any test, on this host or on a cluster.
+/// Returns whether this process has started any test, on this host or on a remote execution cluster.
 pub(crate) fn has_any_test_started() -> bool {
     HAS_ANY_TEST_STARTED.load(Ordering::Relaxed)
 }

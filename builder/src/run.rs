@@ -3,6 +3,8 @@
 //! The build is done by a builtin (a builder that is Rust code in this program), by the
 //! derivation's builder program in a sandbox, or by a remote worker. The scheduler calls
 //! [`Builder::run`] on a thread of its own for each derivation.
+//!
+//! A derivation that already has cached outputs (`ready.cached_outputs`) runs only under `--check`.
 
 mod compressed_references;
 
@@ -65,8 +67,8 @@ impl Builder {
         context: &RunContext<'_>,
         failed_build: &mut Option<FailedBuild>,
     ) -> Result<RunResult> {
-        // The lock keeps two processes from building the same thing. A run that cannot use the other
-        // process's result has no reason to wait for it.
+        // The lock keeps two processes from building the same thing. A run that may not use a cached
+        // result, such as a test under `--rerun`, has no reason to wait for the other process.
         let _lock = if self.may_use_cache(&ready.path, &ready.resolved) {
             Some(self.lock_outputs(ready, context.cancellation)?)
         } else {
@@ -105,7 +107,7 @@ impl Builder {
     }
 
     /// Fails if one of `objects` has been modified by hand, because a result that was built from it
-    /// would be cached as if it came from the original. Each object is checked once per builder.
+    /// would be cached as if it came from the original. Each object is checked once per `Builder`.
     pub fn check_unmodified(&self, objects: &BTreeSet<StorePath>) -> Result<()> {
         let is_unchecked = |object: &&StorePath| !self.unmodified_objects.lock().contains(*object);
         let unchecked: Vec<_> = objects.iter().filter(is_unchecked).collect();

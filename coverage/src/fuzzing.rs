@@ -35,6 +35,8 @@ pub fn counters(input: &[u8]) -> bool {
     true
 }
 
+/// Lists the *points* (lines, functions and branches) of a *unit*, which is the code that one array of
+/// counters measures. Each point comes with the name of its source file.
 fn list_points<'a>(unit: &'a CoverageUnit, counters: &[i64]) -> Vec<(&'a String, Point<&'a str>)> {
     let mut points = Vec::new();
     unit.visit_points(counters, &mut |file, point, _| points.push((&unit.files()[file], point)));

@@ -6,6 +6,7 @@
 //! function here waits for the machine without a timeout, because the machine is not trusted.
 //!
 //! The comments below call the machine the *guest*, whether it is a virtual machine or a container.
+//! A *frozen* machine is one that has been paused for a snapshot.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -120,7 +121,8 @@ impl AgentClient {
         thread::spawn({
             let shared = shared.clone();
             move || {
-                // The guest's kernel drops whatever arrives before the agent has opened the port.
+                // The guest's kernel drops whatever arrives before the agent has opened its end of
+                // the connection.
                 if greeting_receiver.recv().is_err() {
                     return;
                 }

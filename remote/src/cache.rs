@@ -2,7 +2,8 @@
 //! local directory, on an HTTP server or in an S3 bucket.
 //!
 //! Besides Nix's narinfos and NARs, a cache holds two kinds of signed JSON file. A *result* names the
-//! outputs that belong to a cache key. A *failure history* lists the failures of one test or command.
+//! outputs that belong to a cache key, such as the store path of a resolved derivation. A *failure
+//! history* lists the failures of one test, or of one command under `store run --cache`.
 
 mod directory;
 mod http;

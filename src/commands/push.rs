@@ -1,4 +1,6 @@
 //! `store push` signs store objects and cached results, and uploads them to a binary cache.
+//!
+//! A *cached result* says which store objects a build, a test or a command has produced.
 
 use std::path::PathBuf;
 
@@ -32,7 +34,7 @@ pub(crate) struct PushArguments {
     /// Upload only the closures of the objects, and not what the objects were built with
     #[arg(long, conflicts_with = "snapshots")]
     closure_only: bool,
-    /// Also upload the downloaded files that the objects were built with, even if the files are private
+    /// Also upload the downloaded files that the objects were built with; by default they are left out, as they may be private
     #[arg(long, conflicts_with = "closure_only")]
     downloads: bool,
     /// Also upload sources that contain files which Git ignores, and the objects that depend on them

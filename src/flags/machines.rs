@@ -6,7 +6,7 @@ use crate::session::Session;
 
 #[derive(clap::Args)]
 pub(crate) struct MachineFlags {
-    /// Run the tests even if their results are cached, and do not skip any Python by restoring a snapshot
+    /// Run the tests even if their results are cached, and run all of their Python, instead of resuming from a snapshot that an earlier run took
     #[arg(long, help_heading = None)]
     rerun: bool,
     /// Boot the machines from scratch instead of restoring snapshots of an earlier boot, and save new snapshots; implies --rerun

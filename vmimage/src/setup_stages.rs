@@ -22,7 +22,7 @@ const SYSTEMD_UNIT_DIRECTORIES: [&str; 3] =
 /// A machine's set-up, in the order in which the agent applies it.
 pub struct SetupStages {
     /// What systemd's early boot needs, which is applied before the system snapshot. This is empty
-    /// for a machine whose boot is not split.
+    /// for a machine that has no system snapshot.
     pub early: Setup,
     /// Everything else except the jobs, which is applied before the ready snapshot.
     pub late: Setup,
@@ -31,7 +31,7 @@ pub struct SetupStages {
 }
 
 impl SetupStages {
-    /// Splits the set-up of `manifest`. Pass `None` for a machine that boots in one piece.
+    /// Splits the set-up of `manifest`. Pass `None` for a machine that has no system snapshot.
     pub fn new(manifest: &Manifest, early_boot: Option<&EarlyBoot>) -> Self {
         let mut early = Setup::default();
         let mut late = manifest.setup.clone();

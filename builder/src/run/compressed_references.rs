@@ -40,7 +40,7 @@ pub(super) fn search_outputs(
     candidates: &BTreeSet<StorePath>,
 ) -> Result<OutputSearch> {
     let mut result = OutputSearch::default();
-    // A fixed output already has its final path, and may have no references.
+    // A fixed output already has its final path, and is not allowed to have references.
     if job.derivation.outputs.values().any(|output| matches!(output, DerivationOutput::Fixed(_))) {
         return Ok(result);
     }

@@ -19,7 +19,7 @@ from .connection import SCRIPT_FILE_NAME, describe_error, is_clean_exit
 # A failure's message shows at most this many of the calls that led to the failing line.
 MAX_CALLERS = 5
 
-# The `failure` parameter of the protocol's call `finish`.
+# A failure's description, as this process sends it to `store` in its last call, `finish`.
 Failure = dict[str, Any]
 
 

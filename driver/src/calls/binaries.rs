@@ -1,5 +1,5 @@
-//! Gives the host access to a machine's programs and libraries, and answers the script's calls that
-//! list their functions, variables, types and source lines.
+//! Gives the host access to a machine's programs and libraries, and answers the test script's calls
+//! that list their functions, variables, types and source lines.
 //!
 //! A binary and its debug information are parsed on the host, so a machine needs no debugger. A
 //! file is read from the store if it is there, and is otherwise copied out of the machine.

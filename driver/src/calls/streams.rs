@@ -1,5 +1,5 @@
-//! The script's calls that exchange bytes with a machine while they stay open: terminals and TCP
-//! connections. The script writes to such a call with the separate call `input`.
+//! Answers those calls of a test's Python script that stay open and exchange bytes with a machine:
+//! terminals and TCP connections. The script writes to such a call with the separate call `input`.
 //!
 //! The bytes pass through the *agent*, which is our program inside the machine.
 

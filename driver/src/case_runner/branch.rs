@@ -2,10 +2,12 @@
 //! `ResultCollector`.
 //!
 //! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
-//! written as a list of *steps*, each of which is a piece of Python.
+//! written as a list of *steps*, each of which is a piece of Python. Cases that begin with the same
+//! steps share them, so the steps form a tree.
 //!
 //! A *branch* is one network of machines and one Python process. It runs steps until a case ends or
-//! a step fails. What happens between two steps is left to [`BranchCursor`].
+//! a step fails. Its *task* says where it starts and which cases it is responsible for. What
+//! happens between two steps is left to [`BranchCursor`].
 //!
 //! A branch starts either with `testScript`, or from a snapshot after some step, which is called
 //! its *fork point*. A snapshot does not hold the Python process. So Python first *replays* the
@@ -208,8 +210,8 @@ fn retry_without_snapshot(
 }
 
 /// Queues a task again after its replay has made other calls than the original run did. `depth` is
-/// the position of the diverging step in the path to the fork point. The task will start before
-/// that step.
+/// the position of the diverging step among the steps that lead to the fork point. The task will
+/// start before the diverging step.
 fn retry_after_divergence(
     runner: &CaseRunner<'_>,
     task: BranchTask,

@@ -2,9 +2,9 @@
 //! its jobs, the reports of sanitizers, coverage counters and the hits of *watches*, which are
 //! breakpoints that the test script has set.
 //!
-//! The texts are written to files in `machines/NAME/`. Their ends are also kept in memory, for the
-//! script's calls and for error messages. A *job* is a program from the machine's option `jobs`,
-//! which is run either by systemd or by the *agent*, our program inside the machine. The
+//! The texts are written to files in `machines/NAME/`. The last part of each is also kept in memory,
+//! for the script's calls and for error messages. A *job* is a program from the machine's option
+//! `jobs`, which is run either by systemd or by the *agent*, our program inside the machine. The
 //! *transcript* is the console's output and the journal, merged into one text.
 
 use std::collections::{BTreeMap, HashMap};
@@ -41,6 +41,7 @@ const OOM_KILL_PREFIX: &str = "Out of memory: Killed process ";
 
 /// The logs of one machine, through all its boots.
 pub(crate) struct MachineLog {
+    /// The log of the *branch*, which is one copy of the test's machines with one Python process.
     branch_log: BranchLog,
     name: String,
     /// Keyed by the names of the declared jobs. Whatever the machine reports about a job of another
@@ -53,7 +54,7 @@ pub(crate) struct MachineLog {
     recent_journal: Mutex<RecentJournal>,
     transcript: Mutex<Transcript>,
     boot_recording: Mutex<BootRecording>,
-    /// The first report of a sanitizer that has not failed the test yet.
+    /// The first sanitizer report since the last call of `check_sanitizers`.
     sanitizer_finding: Mutex<Option<String>>,
     /// Is notified of each new line of the transcript, and of each QMP event.
     changes: ChangeSignal,
@@ -86,6 +87,7 @@ pub(crate) struct SavedMachineLog {
     jobs: BTreeMap<String, SavedJobLog>,
     recent_journal: RecentJournal,
     transcript: Transcript,
+    /// Whether the machine still has to send its final coverage counters.
     expects_dump: bool,
     watches: WatchTable,
 }

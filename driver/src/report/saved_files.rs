@@ -1,7 +1,8 @@
 //! Moves the files that a test script has saved, such as screenshots, into the test's result.
 //!
-//! They go to the top level of the result. An entry whose name `store` needs for its own files,
-//! such as `index.html`, goes into the directory `saved` instead.
+//! The *result* is the directory with the test's report and logs, and the files go to its top level.
+//! An entry whose name `store` needs for its own files, such as `index.html`, goes into the
+//! result's subdirectory `saved/` instead.
 
 use std::fs;
 use std::path::Path;
@@ -30,7 +31,7 @@ const RESERVED_NAMES: [&str; 8] = [
 
 /// Moves the contents of `saved`, the directory that the script wrote to, into `result`.
 ///
-/// `before_moving` may delete further files from `saved`. It runs when all of them have become readable.
+/// `before_moving` may delete files from `saved`. It runs after `sanitise` has made them all readable.
 pub(crate) fn move_saved_files(
     saved: &Path,
     result: &Path,
@@ -51,7 +52,7 @@ pub(crate) fn move_saved_files(
 }
 
 /// Frees `name` in a result for the use of `store`, by moving the script's entry of that name to
-/// `saved`.
+/// the result's subdirectory `saved/`.
 pub(crate) fn move_saved_entry_aside(result: &Path, name: &str) -> Result<()> {
     let entry = result.join(name);
     if entry.exists() {

@@ -24,7 +24,7 @@ struct LastFailureEntry;
 
 impl CacheEntry for LastFailureEntry {
     const KIND: &str = "failed-step";
-    /// The cache key of the step's verdict, written as a store path.
+    /// The hash of everything that decides whether the step passes, written as a store path.
     type Key = str;
     type Value = LastFailure;
 }
@@ -61,7 +61,7 @@ impl<'a> CaseCache<'a> {
     /// Caches the files in `directory` as the result of a case that has passed.
     pub(super) fn store_pass(&self, case: usize, directory: &Path) -> Result<()> {
         let TestContext { job, tree, settings, .. } = self.context;
-        // A repeated case may still fail in one of its other runs.
+        // Under `--repeat`, a case may still fail in one of its other runs.
         let is_repeated = settings.repeat.is_some() && case != SETUP_CASE;
         // A test without cases is cached only as a whole, like any other derivation.
         if !tree.has_cases() || !self.context.is_cacheable() || is_repeated {
@@ -89,8 +89,8 @@ impl<'a> CaseCache<'a> {
     }
 
     /// Removes the cached passes and the snapshots that a failure of `failed_cases` contradicts, so
-    /// that they are neither used nor uploaded. If a step is to blame, that includes the cases and
-    /// the snapshots of all later steps.
+    /// that they are neither used nor uploaded. If a step is to blame, that includes every case
+    /// that contains the step, and every snapshot that was taken after it.
     pub(super) fn invalidate(
         &self,
         failed_cases: &BTreeSet<usize>,

@@ -18,7 +18,7 @@ use crate::scope::parameters;
 use crate::types::{TypeLayout, type_name};
 use crate::{Binary, Result, names};
 
-/// Everything in the binary that has one name.
+/// The functions, variables or types of the binary that share the same name.
 #[derive(Serialize)]
 pub struct NamedItems<T> {
     name: String,

@@ -41,6 +41,7 @@ fn register_test_settings(evaluator: &mut Evaluator, settings: &HostSettings) {
         Ok(backend.map_or(arguments[0], |name| evaluator.string(name)))
     });
 
+    // `__hostHasContainers` returns whether this host can run containers with several users and systemd.
     evaluator.register("__hostHasContainers", 1, |evaluator, _| {
         Ok(evaluator.bool(store_driver::describe_containers().is_ok()))
     });
@@ -76,7 +77,7 @@ fn register_git_filter(evaluator: &mut Evaluator) {
         Ok(evaluator.int(filters.len() as i64 - 1))
     });
 
-    // `__gitIgnores filter path`
+    // `__gitIgnores filter path` returns whether Git ignores `path`. `filter` is from `__newGitFilter`.
     evaluator.register("__gitIgnores", 2, move |evaluator, arguments| {
         let index = evaluator.as_int(arguments[0])?;
         let path = evaluator.as_path(arguments[1])?;

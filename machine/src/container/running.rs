@@ -36,7 +36,7 @@ pub(super) struct Container {
     agent_lost_at: OnceLock<Instant>,
     /// The exit status of the init process, once the container has been stopped.
     status: OnceLock<ExitStatus>,
-    /// The connection of each network interface to the switch.
+    /// The connection of each network interface to the virtual switch between a test's machines.
     pub bridges: Vec<FrameBridge>,
 }
 

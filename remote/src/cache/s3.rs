@@ -32,8 +32,8 @@ const MAX_PARTS: usize = 10_000;
 const MAX_PARALLEL_PARTS: usize = 2;
 /// How long a download may take to start, including the requests for credentials and all retries.
 const DOWNLOAD_START_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often `object_store` recovers from the two failures that only S3's protocol can handle: it resumes a
-/// download that broke off, and repeats a request whose response has the status 200 but holds an error.
+/// How many times `object_store` recovers from the two failures that our HTTP client cannot retry: it resumes
+/// a download that broke off, and repeats a request whose response has the status 200 but holds an error.
 const MAX_RECOVERIES: usize = 3;
 /// `object_store` no longer recovers from a failure once a request is this old.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -136,8 +136,9 @@ impl S3Transport {
         let build = |builder: AmazonS3Builder| {
             builder.build().map_err(|cause| Error::input(&cause).with_source(cause))
         };
-        // A builder takes one connector, but requests for credentials have stricter rules than requests to
-        // the bucket. So a first client is built only for its source of credentials.
+        // A builder takes one connector, which creates its HTTP clients. But requests for credentials need
+        // a stricter HTTP client than requests to the bucket, for example one that follows no redirects. So
+        // a first S3 client is built only for its source of credentials.
         let first_client = build(builder.clone().with_http_connector(Connector::Credentials))?;
         let builder = builder.with_credentials(first_client.credentials().clone());
         Ok(S3Client {

@@ -1,7 +1,8 @@
-//! Uploads blobs to a cluster's content-addressable storage, and downloads them from it.
+//! Uploads blobs to the content-addressable storage of a remote execution cluster, and downloads them from it.
 //!
-//! A *blob* is a file or a message, named by its SHA-256 and its size. Small blobs are uploaded in batches.
-//! Large blobs are streamed through the ByteStream API.
+//! A *blob* is a file or a protobuf message, named by its SHA-256 and its size. Small blobs are uploaded in
+//! batches. Large blobs are streamed through the ByteStream API. An *action* is one build or test that the
+//! cluster runs.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;

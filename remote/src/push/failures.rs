@@ -1,5 +1,5 @@
 //! Uploads the store's failure histories to a binary cache. A failure history lists the failures of one test
-//! or command, and keeps other hosts from using a cached pass that has been contradicted.
+//! or command, and keeps other hosts from using a cached pass of something that has since failed.
 
 use std::slice;
 use std::time::{Duration, SystemTime};
@@ -15,11 +15,11 @@ use crate::signed_failures::SignedHistories;
 /// Binary caches cannot lock a file, so a push by another host at the same moment may overwrite ours. For
 /// this long after a history was first pushed, each push checks that the cache still has it.
 const RECHECK_PERIOD: Duration = Duration::from_secs(7 * 24 * 3600);
-/// How often one push writes a history, if other hosts keep overwriting it.
+/// How many times one push writes a history, if other hosts keep overwriting it.
 const MAX_WRITES: usize = 3;
 
-/// Records what was last pushed. The entry's key consists of the cache's name, the signing key and the
-/// history's key.
+/// Records in the local store what was last pushed. The entry's key consists of the binary cache's name, the
+/// signing key and the history's key.
 #[derive(Serialize, Deserialize)]
 struct LastPush {
     history: FailureHistory,
@@ -78,7 +78,8 @@ fn push_history(
     Ok(writes > 0)
 }
 
-/// Merges `history` into this signer's copy in the cache. Returns whether that copy lacked any of it.
+/// Merges `history` into the cache's file for `key`, which has one copy of the history for each signer.
+/// Only the copy of `signer` is changed. Returns whether that copy lacked any of `history`.
 fn write_if_missing(
     cache: &BinaryCache,
     key: &HistoryKey,

@@ -1,10 +1,10 @@
 //! Keeps the contents that the cache server has just served in memory, so that a popular file is served
 //! without reading the store each time.
 //!
-//! A hit in this cache does not mark the object as used in the store. Eviction would then take a popular
-//! object for an old one. So the server clears the whole cache after every write, and the next read of each
-//! object marks it as used after that write. The server also clears the cache every second, because other
-//! commands may change the store.
+//! A hit in this cache does not mark the object as used in the store. When a write overfills the store, the
+//! least recently used objects are evicted, and a popular object could look like one of them. So the server
+//! clears the whole cache after every write, and the next read of each object marks it as used again. The
+//! server also clears the cache every second, because other commands may change the store.
 
 use std::collections::HashMap;
 use std::mem;

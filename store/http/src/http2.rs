@@ -83,7 +83,8 @@ impl Http2Channel {
         let (head, body) = request.into_parts();
         let mut url = self.0.origin.clone();
         url.set_path(head.uri.path());
-        // The body is first read once there is a connection, and is dropped if there is none.
+        // The body is first read once there is a connection, and is dropped if there is none. Either
+        // event releases the lock.
         let mut lock = Some(self.0.connecting.clone().lock_owned().await);
         let mut chunks = Box::pin(body.into_data_stream());
         let body = reqwest::Body::wrap_stream(stream::poll_fn(move |context| {

@@ -1,4 +1,7 @@
 //! Lists and removes the contents of the store's `cache/` directory, for the garbage collector.
+//!
+//! A *cache entry* is a file there that holds one value under a key. A *command* is any process of
+//! `store` that uses the same store.
 
 use std::fs;
 use std::path::PathBuf;
@@ -69,7 +72,7 @@ impl CacheItem {
             return Ok(true);
         }
         // This lock keeps new commands from starting. Each running command has a directory in
-        // `PROCESSES`.
+        // `PROCESSES`, which is the store's `tmp/`.
         let _lock = lock_store_directory(store.directory())?;
         if !store.list(PROCESSES)?.is_empty() {
             return Ok(false);

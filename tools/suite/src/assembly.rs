@@ -36,8 +36,9 @@ pub(super) fn gather_counters(assembly: &str, goal: &CoverageGoal) -> RewrittenA
     let mut counter_map = String::new();
     let mut marks = BTreeSet::new();
     if goal.is_call() {
-        // Mark 0 records the call. It needs its byte even if it does not occur in this assembly,
-        // because the harness defines the function or because the compiler has dropped it.
+        // The goal is a call of one function, which mark 0 records. The mark needs its byte even if
+        // this assembly lacks it, as when the harness defines the function or the compiler has
+        // dropped the function.
         marks.insert(0);
     }
 
@@ -62,7 +63,7 @@ pub(super) fn gather_counters(assembly: &str, goal: &CoverageGoal) -> RewrittenA
                 counter_map += &format!("{function} {}\n", size.parse::<usize>().unwrap_or(0) / 8);
                 continue;
             }
-            // The program's own function of such a name must not replace the one that the harness calls.
+            // If the program defines a libc function that the harness calls, keep that definition local.
             (".globl", _) if LIBC_FUNCTIONS.contains(&operands) => continue,
             // The program is not linked with libgcov, so references to it have to go.
             (".long" | ".quad", _) if operands == "__gcov_merge_add" => {

@@ -6,8 +6,8 @@
 //! owners and modes that fakeroot simulates cannot be kept on files in the store, so the layer lists them
 //! in a table.
 //!
-//! The scripts in this file, `install.sh` and `creator.c` are part of every layer's derivation. Any edit
-//! of them, even of a comment, rebuilds all root file systems.
+//! A layer's derivation contains `install.sh`, `creator.c` and whichever of this file's shell scripts the
+//! layer needs. Any edit of one of them, even of a comment, rebuilds every layer that contains it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
@@ -57,7 +57,7 @@ const TOOLS_DIRECTORY: &str = ".store";
 
 /// Builds a layer from a derivation with its [input packages](local::input_debs) and these attributes:
 ///
-/// - `parent` is the layer below, and is empty for the base system.
+/// - `parent` is the layer below, and is empty for the base system (Debian's essential packages and apt).
 /// - `fakeroot` is the unpacked fakeroot package.
 /// - `script` is the shell script to run, and `selections` has any answers for debconf.
 pub(super) struct InstallLayer;

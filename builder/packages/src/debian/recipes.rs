@@ -3,15 +3,16 @@
 //!
 //! A Nix expression asks for packages through *markers*, the small store objects that `pkgs.NAME` and
 //! similar functions evaluate to. A *selection* is everything that the markers in one closure ask for, and
-//! a *group* is the set of names in one marker.
+//! a *group* is the set of package names in one marker. A marker may also hold `.deb` files: the user's own
+//! *local* packages, or Debian packages that were *rebuilt* from source.
 //!
 //! Installing packages does not give the same bytes every time, so recipes are input-addressed. The path of
 //! a root file system therefore follows from the hashes of its packages, and that path goes into the cache
 //! keys of whatever uses it.
 //!
 //! A root file system has up to four layers, so that similar root file systems share most of the
-//! installation work: the base system, one widely used group of packages, the other large packages, and all
-//! the rest.
+//! installation work: the base system (Debian's essential packages and apt), one widely used group of
+//! packages, the other large packages, and all the rest.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -255,8 +256,9 @@ impl RecipeWriter {
         Ok(recipe)
     }
 
-    /// Decides which of the rebuilt packages in the selection's markers to use: those whose originals
-    /// would be installed. This turns `rebuilt_markers` into `rebuilt_files`.
+    /// Decides which of the rebuilt packages in the selection's markers to use: those for which
+    /// Debian's package of the same name would be installed. This turns `rebuilt_markers` into
+    /// `rebuilt_files`. A marker that is a *fallback* gives way to any other marker with the same package.
     fn choose_rebuilt_files(&self, mut selection: PackageSelection) -> Result<PackageSelection> {
         let markers = std::mem::take(&mut selection.rebuilt_markers);
         if markers.is_empty() {

@@ -44,8 +44,8 @@ pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
             };
             let mut connection = BufReader::new(connection);
             while let Ok(Some(fields)) = read_entry(&mut connection) {
-                // The entry is sent first, so that the host has it before any wait fails because of
-                // it.
+                // The entry is sent first, so that the host has it by the time that the new status
+                // makes a request that waits for the unit fail.
                 agent.host.send(&Event::Journal(fields.entry()));
                 let user = fields
                     .get("USER_UNIT")

@@ -1,8 +1,9 @@
-//! Turns the report of `store converge` into a `junit.xml`.
+//! Turns the report of `store converge`, which checks that a configuration script is idempotent and
+//! converges, into a `junit.xml`.
 //!
 //! Each action (a shell command, Puppet resource or Ansible task) is a test case, which fails if
-//! the report has a finding about that action. An error that ended the run early is a further test
-//! case.
+//! the report has a *finding*, which is a fault of the script, about that action. An error that
+//! ended the run early is a further test case.
 
 use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 

@@ -3,7 +3,7 @@
 //!
 //! The *supervisor* is the process on the host that owns one container's mounts and starts each of
 //! its boots. The *agent* is our program inside each machine, which carries out the host's
-//! requests.
+//! requests. Those requests come from the `store` process that runs the test.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -51,7 +51,7 @@ pub(super) struct InitProcess {
 }
 
 impl InitProcess {
-    /// Starts the init process. Also returns the descriptors for the host: a pidfd, the socket to
+    /// Starts the init process. Also returns the descriptors for `store`: a pidfd, the socket to
     /// the agent, the console, and a packet socket for each network interface.
     pub(super) fn start(
         spec: &ContainerSpec,
@@ -140,7 +140,7 @@ impl InitProcess {
     /// Writes the user and group ID maps of the init process's user namespace.
     fn map_ids(&self, ids: IdMapping) -> io::Result<()> {
         // The kernel refuses a range that spans two ranges of the supervisor's own ID map, so
-        // `Same` needs two lines.
+        // `Same`, which maps each ID to itself, needs one line for ID 0 and one for the others.
         let map = match ids {
             IdMapping::One => "0 0 1\n".to_owned(),
             IdMapping::Same => format!("0 0 1\n1 1 {}\n", ID_COUNT - 1),
