@@ -24,7 +24,7 @@ let
       isSystemUser = boolOption false "Whether the account is for a service. Such a user gets an ID below 1000 and cannot log in. Every user without `isNormalUser` is a system user.";
       uid = nullableOption types.ints.u32 "The ID of the user. By default, a free ID is chosen.";
       group = nullableOption types.str "The user's primary group, which is created if it does not exist. The default is a group with the user's name.";
-      extraGroups = listOption types.str "The user's supplementary groups. `wheel` stands for Debian's group `sudo`.";
+      extraGroups = listOption types.str "The user's supplementary groups. Unless you declare a group named `wheel`, that name stands for Debian's group `sudo`.";
       description = nullableOption passwdField "The user's full name.";
       home = nullableOption passwdField "The user's home directory.";
       createHome = withDefaultText "`isNormalUser`" (
@@ -57,7 +57,7 @@ in
   options = {
     users.users = attrsOption (types.submodule userModule) "The machine's users, by name. If a package has already created a user, only the properties that you set are changed.";
     users.groups = attrsOption group "The machine's groups, by name.";
-    security.sudo.wheelNeedsPassword = boolOption true "Whether `sudo` asks the members of the group `wheel` for their password.";
+    security.sudo.wheelNeedsPassword = boolOption true "Whether `sudo` asks the members of Debian's group `sudo`, which takes the place of NixOS's `wheel`, for their password.";
   };
 
   config = {

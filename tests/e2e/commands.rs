@@ -153,7 +153,7 @@ fn a_flag_overrides_an_environment_variable_which_overrides_the_settings_file() 
     project.store(&["add", "file"]).fails(2, &["config.toml", "line 2", "mirrors"]);
     for (text, cause) in [
         (&b"root = \"$HOME/store\""[..], "no variable is expanded"),
-        (b"root = \"\"", "is empty"),
+        (b"root = \"\"", "an empty path"),
         (b"# caf\xe9", "save it as UTF-8"),
     ] {
         project.write("../.config/store/config.toml", text);

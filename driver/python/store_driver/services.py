@@ -11,8 +11,8 @@ from .waiting import Timeout
 
 class Services(Commands):
     def wait_for_unit(self, unit: str, user: str | None = None, timeout: Timeout = 900) -> None:
-        """Waits until a systemd unit is active. A oneshot service may also have exited
-        successfully.
+        """Waits until a systemd unit is active. For a oneshot service, the wait also ends when
+        the service has exited successfully.
 
         It raises as soon as the unit fails, or a service of any other type exits. With `user`, the
         unit belongs to that user's service manager.

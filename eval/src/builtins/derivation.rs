@@ -17,7 +17,7 @@ use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, HeapBuffer, List, NixBuiltin, RawValue, Thunk};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("derivation", &[Strict], derivation),
     NixBuiltin::new("derivationStrict", &[Strict], derivation_strict),

@@ -18,7 +18,7 @@ use crate::value::Strictness::{Lazy, Strict};
 use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("fetchurl", &[Strict], |interp, args| {
         fetch_url(interp, args[0], UrlFetcher::File)

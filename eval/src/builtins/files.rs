@@ -19,7 +19,7 @@ use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("import", &[Strict], |interp, args| import(interp, args[0], None)),
     NixBuiltin::new("scopedImport", &[Strict, Strict], |interp, args| {

@@ -10,7 +10,7 @@ use crate::value::Strictness::Strict;
 use crate::value::{NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("hashString", &[Strict, Strict], |interp, args| {
         Ok(hex_hash(

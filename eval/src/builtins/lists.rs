@@ -13,7 +13,7 @@ use crate::value::Strictness::{Lazy, Strict};
 use crate::value::{Attr, HeapBuffer, List, NixBuiltin, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("length", &[Strict], |interp, args| {
         Ok(RawValue::from_usize(interp.force_list_items(args[0])?.len()))

@@ -14,7 +14,7 @@ use crate::value::Strictness::Strict;
 use crate::value::{HeapBuffer, List, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("match", &[Strict, Strict], match_whole),
     NixBuiltin::new("split", &[Strict, Strict], split),

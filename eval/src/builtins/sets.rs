@@ -12,7 +12,7 @@ use crate::value::Strictness::{Lazy, Strict};
 use crate::value::{Attr, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("attrNames", &[Strict], |interp, args| {
         list_alphabetically(interp, args[0], |attr| interp.symbols.string(attr.name).into())

@@ -8,7 +8,7 @@ use crate::value::Strictness::Strict;
 use crate::value::{NixBuiltin, NixString, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
-/// arguments arrive evaluated, and the result must be evaluated too.
+/// arguments arrive evaluated, and the implementation must return an evaluated value.
 pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("toString", &[Strict], |interp, args| {
         coerce::to_string(interp, args[0], Coercion::TO_STRING).map(RawValue::from)

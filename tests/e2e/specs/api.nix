@@ -87,7 +87,7 @@ in
         t.assertEqual(machine.import_junit("${xml}"), 2)
         machine.succeed("echo '<testsuites><testsuite/></testsuites>' > /tmp/empty.xml")
         t.assertIn("has no tests", refused(machine.import_junit, "/tmp/empty.xml"))
-        t.assertIn("not JUnit", refused(machine.import_junit, "/etc/passwd"))
+        t.assertIn("not a JUnit", refused(machine.import_junit, "/etc/passwd"))
 
     with subtest("calls from several threads run side by side"):
         waiter = threading.Thread(target=machine.wait_for_file, args=["/tmp/go"])
