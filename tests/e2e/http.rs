@@ -64,7 +64,7 @@ impl Squid {
             "logfile_daemon /bin/true",
         ];
         project.write("squid.conf", config.join("\n") + "\n");
-        let mut command = SQUID.command(project, "usr/sbin/squid");
+        let mut command = SQUID.command(project, "usr/sbin/squid-gnutls");
         // The service name keeps this Squid's shared memory apart from that of any other.
         command.args(["-N", "-d", "1", "-n", &format!("test{port}"), "-f", "squid.conf"]);
         let daemon = Daemon::start(&mut command, project.path("squid.log")).listening(port);

@@ -145,6 +145,8 @@ fn stalling_server(start: &'static [u8], drip: &'static [u8]) -> String {
     let url = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || -> std::io::Result<()> {
         let mut client = listener.accept()?.0;
+        // A client drops the connection if a response arrives before it has sent its request.
+        client.peek(&mut [0])?;
         client.write_all(start)?;
         for _ in 0..240 {
             client.write_all(drip)?;
