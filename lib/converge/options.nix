@@ -20,7 +20,7 @@ let
     after = listOption types.str "The names of the actions that have to run before this action.";
   };
   ignoreOption =
-    subjects: detail: listOption types.str "Wildcard patterns for the ${subjects} that an action may change without failing the check${detail}.";
+    subjects: detail: listOption types.str "Wildcard patterns for the ${subjects} that an action may change without failing the idempotence check${detail}.";
 in
 {
   options = {
@@ -67,6 +67,6 @@ in
     };
     timeout = option types.ints.positive 300 "The number of seconds that one action may take.";
     reuseMachine = boolOption true "Whether `store converge` may undo actions by restoring the machine's files, instead of starting a new machine. Turn this off if the configuration script changes something that `store converge` [does not track](../guides/converge.md#what-is-observed).";
-    pairwise = boolOption false "Whether to check each pair of actions after running only the actions that the pair depends on. This needs [many more runs](../guides/converge.md#the-plan) than the default, which checks many pairs in one long sequence.";
+    pairwise = boolOption false "Whether to check each pair of actions separately, running only the pair and its dependencies, to see if one action undoes the other. This needs [many more runs](../guides/converge.md#the-plan) than the default, which checks many pairs in one long sequence.";
   };
 }

@@ -42,7 +42,7 @@ in
       withDefaultText "`pkgs.linuxPackages`, or `pkgs.linuxPackages_generic` on a machine with a screen"
         (
           option kernelSetOrPackage defaultKernel
-            "The [kernel](../guides/machines.md#kernels-and-modules) that the machine boots."
+            "The [kernel](../guides/machines.md#kernels-and-modules) that the machine boots. The default depends on `virtualisation.graphics`, which gives the machine a screen."
         );
     kernelParams = listOption types.str "Additional parameters for the kernel's command line.";
     kernelModules = listOption types.str "Kernel modules to load at boot. Other modules are loaded on demand.";

@@ -50,7 +50,7 @@ let
   interface = submoduleOf {
     ipv4 = familyOptions "IPv4" ipv4 32;
     ipv6 = familyOptions "IPv6" ipv6 128;
-    macAddress = nullableOption (stringMatching "a MAC address" "([[:xdigit:]]{2}:){5}[[:xdigit:]]{2}") "The MAC address of the interface. For `eth1`, `eth2` and so on, the default is 52:54:00:12:VLAN:NODE, where VLAN is the interface's entry in `virtualisation.vlans` and NODE is `virtualisation.nodeNumber`.";
+    macAddress = nullableOption (stringMatching "a MAC address" "([[:xdigit:]]{2}:){5}[[:xdigit:]]{2}") "The MAC address of the interface. For `eth1`, `eth2` and so on, the default is 52:54:00:12:VLAN:NODE, where VLAN is the interface's entry in `virtualisation.vlans` and NODE is `virtualisation.nodeNumber`, both in hexadecimal.";
     mtu = nullableOption (types.ints.between 68 65535) "The size of the largest packet that the interface sends, in bytes.";
     useDHCP = option (types.enum [
       false

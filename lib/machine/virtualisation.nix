@@ -59,7 +59,7 @@ in
     diskSize =
       option (types.ints.between 16 4194304) 4096
         "The space for the files that the machine writes, in MiB. The host allocates only the space that is used.";
-    emptyDiskImages = listOption emptyDisk "The sizes of additional empty disks, in MiB. The disks appear as `/dev/vdb`, `/dev/vdc` and so on.";
+    emptyDiskImages = listOption emptyDisk "The sizes of additional empty disks, in MiB, each written as `512` or `{ size = 512; }`. The disks appear as `/dev/vdb`, `/dev/vdc` and so on.";
     cores = option (types.ints.between 1 128) 1 "The number of virtual processors.";
     graphics = nullableOption types.bool "Whether a QEMU guest has a screen, a keyboard and a pointer. By default, the guest has them if the test script calls a method that needs them, such as `screenshot`.";
     vlans = option (types.listOf (types.ints.between 1 255)) [

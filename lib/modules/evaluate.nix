@@ -163,10 +163,10 @@ in
   # Merges the list `modules` into one configuration, as in NixOS. The argument `definitions` lists
   # more modules, each as `{ where, value }`, where `where` names the module in error messages.
   # `prefix` is a list of names that error messages put before an option's path. `hint` takes the
-  # path of an unknown option, and returns text to append to the error. The result has `config`,
-  # `options`, `unchecked` and `written`. `unchecked` is `config` without the check for unknown
-  # options, which avoids an infinite recursion if two evaluations read each other's results.
-  # `written` lists the definitions of each module before they are merged.
+  # path of an unknown option, as a list of names, and returns text to append to the error. The
+  # result has `config`, `options`, `unchecked` and `written`. `unchecked` is `config` without the
+  # check for unknown options, which avoids an infinite recursion if two evaluations read each
+  # other's results. `written` lists the definitions of each module before they are merged.
   evalModules =
     {
       modules ? [ ],

@@ -38,9 +38,9 @@ let
   };
 in
 rec {
-  # Debian's cloud kernel, which machines boot by default.
+  # Debian's cloud kernel, which a test's machines boot by default.
   linuxPackages = linuxPackagesFor debian.packages.${cloudKernel};
-  # Debian's generic kernel, which has more drivers. Machines with a screen boot it by default.
+  # Debian's generic kernel, which has more drivers. A test's machines with a screen boot it by default.
   linuxPackages_generic = linuxPackagesFor debian.packages.linux-image-amd64;
 
   # Takes the package of a kernel, and returns a value for the option [`boot.kernelPackages`](../guides/machines.md#kernels-and-modules).

@@ -51,7 +51,7 @@ in
         "Python packages that the test script can import. The value is a list, or a function such as `p: [ p.requests ]`, in which `p.NAME` is `pkgs.python3-NAME`."
     );
     skipLint = boolOption false "Whether to skip checking the test script for unknown names. That check runs before any machine boots.";
-    skipTypeCheck = boolOption false "Another name for `skipLint`, which NixOS tests use.";
+    skipTypeCheck = boolOption false "Another name for `skipLint`, for compatibility with NixOS tests.";
     repositories = listOption types.raw "Additional [apt repositories](../guides/packages.md#further-repositories). Their packages are added to `pkgs`.";
     variants =
       option (types.lazyAttrsOf types.raw) { }

@@ -36,7 +36,7 @@ pub(crate) struct ConvergeArguments {
     /// Only list and draw the orders in which the script's actions (resources, tasks or commands) would run
     #[arg(long)]
     plan: bool,
-    /// Check each pair of actions after running only the actions that the pair depends on; this takes much longer
+    /// For each pair of actions, run only the pair and its dependencies to check whether one undoes the other; this takes much longer
     #[arg(long)]
     pairwise: bool,
     #[command(flatten)]

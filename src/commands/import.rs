@@ -19,7 +19,7 @@ pub(crate) struct ImportArguments {
     /// An archive from `store export`, or - for standard input
     #[arg(value_name = "FILE")]
     file: PathBuf,
-    /// Create the links LINK, LINK-2 and so on to the exported objects, so that `store gc` keeps them
+    /// Create the links LINK, LINK-2 and so on to the objects that were named to `store export`, so that `store gc` keeps them
     #[arg(short, long, value_name = "LINK")]
     out_link: Option<PathBuf>,
     /// Print the result as JSON

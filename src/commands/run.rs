@@ -28,7 +28,7 @@ pub(crate) struct RunArguments {
     /// A package for the sandbox: a Debian package's name, a .deb file, or a Nix file or expression
     #[arg(short, long = "package", value_name = "PKG")]
     packages: Vec<OsString>,
-    /// Give the command a writable copy of this file or directory; with --cache, `-` names standard input
+    /// Give the command a writable copy of this file or directory; with --cache, standard input is empty unless you pass `--input -`
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
     /// Copy this file or directory out of the sandbox afterwards; if the command has failed, files that would overwrite an --input are left out
@@ -40,7 +40,7 @@ pub(crate) struct RunArguments {
     /// Pass on the environment variable K without ever storing its value; a run with this flag is never cached
     #[arg(long = "secret-env", value_name = "K")]
     secrets: Vec<OsString>,
-    /// Cache a successful run, and replay it when the command, packages, inputs and variables are the same
+    /// Cache a successful run, and replay it when the command, packages, inputs and environment variables are the same
     #[arg(long)]
     cache: bool,
     /// Run the command even if its result is cached

@@ -50,14 +50,14 @@ pub(crate) struct SuiteArguments {
     /// The format of the table that has the result of each test
     #[arg(long, value_name = "FORMAT", default_value = "json", value_parser = ["json", "csv"])]
     results_format: String,
-    /// How to choose the reduced suite, a subset of the tests with the same coverage; SMALLEST chooses the fewest
+    /// How to choose the reduced suite, a subset of the tests with the same coverage; BY_ORDER keeps each test that adds coverage, DIFF starts from the test that covers most, SMALLEST takes the smallest result of several methods, and NONE writes no reduced suite
     #[arg(long, value_name = "WAY", default_value = "BY_ORDER", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(["NONE", "BY_ORDER", "DIFF", "SMALLEST"]).map(parse_reduction))]
     reduction: ReductionStrategy,
     /// The name of the reduced suite in the output directory; a name without .zip gives a directory
     #[arg(long, value_name = "NAME", default_value = "reduced-suite.zip")]
     reduction_output: PathBuf,
-    /// Run the remaining tests even after coverage is complete, or after the function that --goal names has been called
+    /// Run the remaining tests even after coverage is complete, or after a test has called the error function, if the --goal file names one
     #[arg(long)]
     no_stop_on_success: bool,
     /// Report only the coverage of all tests together, and do not write a reduced suite

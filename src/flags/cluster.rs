@@ -14,7 +14,7 @@ const HEADERS_VARIABLE: &str = "STORE_REMOTE_HEADERS";
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Remote execution")]
 pub(crate) struct ClusterFlags {
-    /// Run builds and tests on this cluster: grpcs://HOST:PORT, grpc://HOST:PORT or unix:PATH
+    /// Run builds and tests on this cluster, through Bazel's Remote Execution API: grpcs://HOST:PORT, grpc://HOST:PORT or unix:PATH
     #[arg(long, value_name = "URL", env = "STORE_REMOTE", hide_env_values = true)]
     remote: Option<String>,
     /// The cluster's instance name [default: the path in the URL of --remote]

@@ -9,19 +9,19 @@ pub(crate) struct ExpressionFlags {
     /// A Nix file, a directory that has default.nix, or a Nix expression [default: ./default.nix]
     #[arg(value_name = "EXPR", allow_negative_numbers = true)]
     text: Option<OsString>,
-    /// Treat the argument as a Nix expression, even if a file has that name
+    /// Treat the positional argument as a Nix expression, even if a file has that name
     #[arg(short = 'E', long = "expr", requires = "text")]
     is_code: bool,
-    /// Use the value at this attribute path instead of the whole value; may be repeated
+    /// Select this attribute path from the value of the Nix file or expression; may be repeated
     #[arg(short = 'A', long = "attr", value_name = "ATTR")]
     attribute_paths: Vec<String>,
-    /// If the value is a function, pass it the value of EXPR as the argument NAME
+    /// If the Nix file or expression is a function, pass it the value of EXPR as the argument NAME
     #[arg(long, num_args = 2, value_names = ["NAME", "EXPR"], allow_hyphen_values = true)]
     arg: Vec<OsString>,
-    /// If the value is a function, pass it STRING as the argument NAME
+    /// If the Nix file or expression is a function, pass it STRING as the argument NAME
     #[arg(long, num_args = 2, value_names = ["NAME", "STRING"], allow_hyphen_values = true)]
     argstr: Vec<OsString>,
-    /// Add an entry to the search path for <NAME>, ahead of NIX_PATH
+    /// Add an entry to the search path that `import <NAME>` uses, ahead of NIX_PATH
     #[arg(short = 'I', long = "include", value_name = "[NAME=]PATH")]
     include: Vec<String>,
     /// Show the full stack trace of an evaluation error

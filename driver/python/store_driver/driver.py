@@ -155,8 +155,8 @@ class Driver:
         seconds_interval: Timeout = 2.0,
         description: str | None = None,
     ) -> PollingCondition | Callable[[Check], PollingCondition]:
-        """Turns the function `fun_` into a condition that has to stay true during a `with`
-        statement. It can be used as a decorator.
+        """Turns the function `fun_` into a polling condition: a context manager that checks the
+        function while its `with` block runs. `polling_condition` can be used as a decorator.
 
         The function is called every `seconds_interval` seconds, and fails the test if it raises or
         returns a false value other than None. `description` names the condition in the error, and
@@ -169,8 +169,8 @@ class Driver:
         return make if fun_ is None else make(fun_)
 
     def check_polling_conditions(self) -> None:
-        """Checks each active polling condition whose interval has passed. The other functions of
-        this API do that automatically.
+        """Checks each `polling_condition` whose `with` block is running and whose interval has
+        passed. The other functions of this API do that automatically.
         """
         # After a snapshot is restored, the script's earlier code runs again with recorded answers
         # to its calls. The number of checks depends on timing, so they take no part in that replay.

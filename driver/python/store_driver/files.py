@@ -74,7 +74,7 @@ class Files(Commands):
     copy_from_host_via_shell = copy_from_host
 
     def copy_from_machine(self, source: AnyPath, target_dir: AnyPath = "") -> None:
-        """Copies a file or directory from the machine into the test's result, or into the result's
+        """Copies a file or directory from the machine into the test's result directory, or into its
         subdirectory `target_dir`.
         """
         import shutil

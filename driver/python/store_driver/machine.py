@@ -95,8 +95,8 @@ class Machine(Console, Files, Screen, Services, Watching):
         self._call("unblock")
 
     def forward_port(self, host_port: int = 8080, guest_port: int = 80) -> int:
-        """Forwards a TCP port on the loopback interface to a port of the machine. Both the host and
-        the script can connect to it.
+        """Forwards a TCP port on the host's loopback interface to a port of the machine. The test
+        script, which runs in a sandbox, can connect to the port on its own loopback interface too.
 
         Returns the port on the host. If `host_port` is 0 or already in use, a free port is chosen.
         """

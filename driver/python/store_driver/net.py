@@ -26,17 +26,22 @@ class Net:
         self._connection.call("partition", groups=names(first, second, *further))
 
     def cut(self, source: Side, to: Side) -> None:
-        """Blocks the traffic from `source` to `to`, but not the traffic in the other direction."""
+        """Blocks the traffic from `source` to `to`, but not the traffic in the other direction.
+        Each argument is a machine or a list of machines.
+        """
         self._connection.call("cut", groups=names(source, to))
 
     def delay(self, a: Side, b: Side, ms: float, jitter_ms: float = 0) -> None:
         """Delays each frame between `a` and `b` by `ms` milliseconds, plus or minus up to
-        `jitter_ms`. Frames stay in order.
+        `jitter_ms`. Frames stay in order. The delay applies in both directions, and `a` and `b` are
+        each a machine or a list of machines.
         """
         self._connection.call("delay", groups=names(a, b), ms=ms, jitter_ms=jitter_ms)
 
     def loss(self, a: Side, b: Side, share: float) -> None:
-        """Drops a fraction of the frames between `a` and `b`. `share` is between 0 and 1."""
+        """Drops a fraction of the frames between `a` and `b`, in both directions. `share` is the
+        fraction, from 0 to 1. `a` and `b` are each a machine or a list of machines.
+        """
         self._connection.call("loss", groups=names(a, b), share=share)
 
     def heal(self) -> None:
@@ -70,7 +75,7 @@ class Net:
 
     def capture(self) -> None:
         """Records the traffic of each VLAN from now on, in the file `network/vlanN.pcap` of the
-        result.
+        test's result directory.
         """
         self._connection.call("capture")
 

@@ -34,8 +34,8 @@ class Screen(Commands):
         self._call("send_chars", text=chars, delay=delay)
 
     def screenshot(self, filename: str) -> None:
-        """Saves the machine's screen as a PNG file in the test's result. If `filename` has no
-        extension, ".png" is added.
+        """Saves the machine's screen as a PNG file in the test's result directory. If `filename`
+        has no extension, ".png" is added.
         """
         name = filename if "." in os.path.basename(filename) else f"{filename}.png"
         path = self._connection.out / name
@@ -53,14 +53,14 @@ class Screen(Commands):
 
     def get_screen_text_variants(self) -> list[str]:
         """Returns several OCR readings of the screen, each of a differently prepared picture. The
-        spec needs `enableOCR`.
+        spec (the test's Nix file) needs `enableOCR`.
         """
         with self._report_step("get_screen_text_variants", ""):
             return list(self._readings(None))
 
     def wait_for_text(self, regex: str, timeout: Timeout = 900) -> None:
-        """Waits until OCR finds text on the screen that matches a regular expression. The spec
-        needs `enableOCR`.
+        """Waits until OCR finds text on the screen that matches a regular expression. The spec (the
+        test's Nix file) needs `enableOCR`.
         """
         self._wait_for("wait_for_text", regex, timeout, self._readings)
 

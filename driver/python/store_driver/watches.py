@@ -63,8 +63,8 @@ class Event(dict[str, Any]):
         return list(self._call("backtrace", 60))
 
     def force_return(self, value: float | str | None = None) -> None:
-        """Makes the current function of the suspended process return immediately, with a number or
-        the value of an expression.
+        """Makes the current function of the suspended process return `value` immediately. `value`
+        is a number, or a string with an expression as for `probe`.
 
         The process stays suspended, in the caller.
         """
@@ -160,7 +160,7 @@ class Watching(Commands):
 
     def lines(self, binary: Binary, pattern: str = "*") -> dict[str, list[int]]:
         """Lists the line numbers that have code, for each source file of a program or library on
-        the machine.
+        the machine. `binary` is as for `functions`, and `pattern` filters the source files' paths.
         """
         return dict(self._call("lines", binary=binary, pattern=pattern))
 
@@ -178,9 +178,10 @@ class Watching(Commands):
         the program or library `binary` from now on. Returns the watch. Each time that a process
         reaches the place is a hit.
 
-        `capture` lists the values to record at each hit, such as "arg0", "queue->length",
-        "path:string" or "return". `condition` is an expression over such values, such as "arg0 >
-        3", and only hits for which it is true count.
+        `capture` lists the values to record at each hit, such as "arg0" (the first argument),
+        "queue->length", "path:string" (the variable `path`, read as text) or "return" (the return
+        value). `condition` is an expression over such values, such as "arg0 > 3", and only hits for
+        which it is true count.
 
         `at` is "entry" for a hit when the function is entered, or "return" for a hit when it
         returns. Capturing "return" implies `at="return"`. `suspend=True` suspends the process at
@@ -215,8 +216,8 @@ def wait_for_any(*watches: Watch | Iterable[Watch], timeout: Timeout = 900) -> E
 def wait_for_all(
     *watches: Watch | Iterable[Watch], ordered: bool = False, timeout: Timeout = 900
 ) -> list[Event]:
-    """Waits for the next event of each watch, and returns those events. With `ordered=True`, it
-    raises unless they occur in the order of the arguments.
+    """Waits for each watch's oldest event that no earlier wait has returned, and returns those
+    events. With `ordered=True`, it raises unless they occur in the order of the arguments.
     """
     return wait_for_events(watches, "ordered" if ordered else "all", timeout)
 
