@@ -56,7 +56,7 @@ in
   ## `pkgs`
 
   `pkgs.NAME` is the Debian package called `NAME`, unless `NAME` is one of the following helpers. If a function takes a
-  set, its row lists the set's attributes in braces.
+  set with a few fixed attributes, its row lists them in braces.
 ''
 + describeFunctions "pkgs." pkgs helperNames
 + "\n## `lib`\n\nUnless a description says otherwise, these functions have the same names and arguments as in the `lib` of nixpkgs.\n"

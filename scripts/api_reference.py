@@ -13,7 +13,10 @@ import store_driver as api
 
 INTRODUCTION = """# The script API
 
-This page lists everything that a test script can call. It is generated from `driver/python`.
+This page lists the calls of a test script, which is the Python code that controls a test's
+machines. It is generated from `driver/python`. In the tables, `m` is a machine, `w` is the result
+of `m.watch`, and `event` is a call at which a watch has suspended a process. `net` and `driver`
+are global variables of the script.
 The guides to [scripts](../guides/scripts.md) and [watches](../guides/watches.md) show how to use
 these calls, and `store stubs` writes type hints for your editor.
 

@@ -36,7 +36,7 @@ pub(super) const BUILTIN: &str = "debian-install";
 pub(crate) const SCRIPT: &str = include_str!("install.sh");
 /// Lets a package replace one of a lower layer, whatever their versions. It is needed for packages that
 /// do not come from Debian.
-pub(crate) const ALLOW_REPLACING_SCRIPT: &str = "export APT_CONFIG=/tmp/apt.conf
+pub(crate) const ALLOW_DOWNGRADES_SCRIPT: &str = "export APT_CONFIG=/tmp/apt.conf
 echo 'APT::Get { allow-downgrades true; ReInstall true; };' >$APT_CONFIG
 ";
 /// Lets a kernel package generate its initramfs. It is needed when a kernel is asked for by name.
@@ -49,7 +49,7 @@ debconf-set-selections /.store/selections || exit
 ";
 /// The source of a library that is preloaded into maintainer scripts. When a script acts as another user,
 /// the library makes that user the owner of the files that the script creates, which fakeroot does not.
-pub(crate) const CREATOR_SOURCE: &str = include_str!("creator.c");
+pub(crate) const PRELOAD_LIBRARY_SOURCE: &str = include_str!("creator.c");
 const CREATOR_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/creator.so"));
 
 /// The top-level directory in which the script's tools and inputs are mounted. The layer leaves it out.

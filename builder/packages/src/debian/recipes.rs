@@ -105,7 +105,8 @@ impl RecipeWriter {
             }
             b"builtin:debian-available" => {
                 let mut selection = self.choose_rebuilt_files(selection_of("contents")?)?;
-                // The machine already has the base system's packages, unless they are asked for by name.
+                // Every machine has Debian's base system installed. So a rebuilt package of the base system
+                // goes into the repository only if the user has listed it by name.
                 let base = self.debian.base_packages()?;
                 let names = selection.names();
                 selection.rebuilt_files.retain(|file_name, _| {
@@ -211,7 +212,7 @@ impl RecipeWriter {
             .collect();
         let mut script = String::new();
         if !local.is_empty() || !selection.repositories.is_empty() {
-            script += install::ALLOW_REPLACING_SCRIPT;
+            script += install::ALLOW_DOWNGRADES_SCRIPT;
         }
         if !selection.debconf_answers.is_empty() {
             script += install::DEBCONF_SCRIPT;
@@ -224,8 +225,9 @@ impl RecipeWriter {
         let name = layer_name(&requested, parent.is_some());
         let mut derivation = new_derivation(&name, install::BUILTIN, DerivationOutput::Deferred);
         derivation.env.insert("script".into(), script.into());
-        // Nothing reads this attribute. It makes the layer's path depend on the preloaded library.
-        derivation.env.insert("preload".into(), install::CREATOR_SOURCE.into());
+        // The installation preloads a small C library into the packages' scripts. Nothing reads this
+        // attribute, but it makes an edit to that library change the layer's path.
+        derivation.env.insert("preload".into(), install::PRELOAD_LIBRARY_SOURCE.into());
         if !selection.debconf_answers.is_empty() {
             derivation
                 .env

@@ -16,7 +16,7 @@ use crate::search::FaultKind;
 const CHANGES_SHOWN: usize = 12;
 const UNCONFIRMED_EXPLANATION: &str = "this was seen once, and not again on a new machine
 hint: the action may depend on chance or on timing. If a daemon made the change, add it to `ignore`. \
-If the script keeps state that is not observed, set `reuseMachine = false`";
+If the script keeps state that `store` cannot see, and so cannot undo between cases, set `reuseMachine = false`";
 
 /// Advice for an action that fails because the test's machine lacks something.
 struct FailureHint {
