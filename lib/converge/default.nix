@@ -42,6 +42,7 @@ let
     {
       inherit name after;
       place = if position == null then null else "${__shown position.file}:${toString position.line}";
+      # The imported function converts CRLF line endings to LF.
       run = import ../base/crlf.nix (if lib.isPath run then builtins.readFile run else "${run}");
     };
   actions = map describeAction (
@@ -145,6 +146,7 @@ let
         inherit testName;
         name = lib.sanitizeDerivationName "converge-${testName}";
         script = if needsMachine then json else builtins.unsafeDiscardStringContext json;
+        # The hash of the sources of `store` itself. As an input, it makes a new release run the check again.
         harness = __harness null;
       }
       // lib.optionalAttrs needsMachine {

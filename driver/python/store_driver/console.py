@@ -60,9 +60,10 @@ class Console(Commands):
     def wait_for_qmp_event(
         self, event_filter: Callable[[dict[str, Any]], bool], timeout: Timeout = 600
     ) -> dict[str, Any]:
-        """Waits for the next QEMU event for which `event_filter` returns true, and returns it.
-        Earlier events are discarded. `event_filter` receives each event of QMP, QEMU's control
-        protocol, as a dictionary.
+        """Waits for a QEMU event for which `event_filter` returns true, and returns it. Events are
+        queued, so an event from before this call counts too. Events that the filter rejects are
+        discarded. `event_filter` receives each event of QMP, QEMU's control protocol, as a
+        dictionary.
         """
         deadline = Deadline(timeout)
         while event := self._call("next_event", deadline.left(), quiet=True):

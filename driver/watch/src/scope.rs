@@ -350,6 +350,8 @@ impl<'a> VariableScope<'a> {
             TypeLayout::Opaque
         };
         let location = VariableLocation::Memory(self.global_address(symbol.address));
+        // Only a symbol of 8 bytes can be a pointer. If any other symbol is indexed or read as a string,
+        // its own bytes are used, as for an array.
         Ok(TypedLocation { is_array: symbol.size != 8, ..TypedLocation::new(location, layout) })
     }
 

@@ -202,6 +202,7 @@ fn data_directory(name: &str) -> PathBuf {
     Path::new(INSTRUMENTATION_DIR).join(name)
 }
 
+/// Wraps the contents of a counter file. They include no counts that an earlier dump has sent already.
 fn counter_data(path: &Path, bytes: Vec<u8>) -> CounterData {
     CounterData { name: path.to_string_lossy().into(), bytes, earlier: Vec::new() }
 }
