@@ -44,7 +44,8 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
 }
 
 /// `__commandLine` ignores its argument, and returns the variants and replacements that the command line
-/// requests. `isOn` is false while `store graph` evaluates without any variant or replacement.
+/// requests. `isOn` is false if the Nix library must ignore all variants and replacements, even those that
+/// Nix code requests. `store graph` evaluates once that way, to get a baseline to compare with.
 fn command_line(evaluator: &Evaluator, host: &StoreHost, _: NixValue) -> Result<NixValue> {
     let variants = &host.settings.variants;
     let directory = current_directory().map_err(to_eval_error)?;
