@@ -106,11 +106,13 @@ fn watch_disk() {
 
 /// Returns whether a derivation downloads a file that Debian's snapshot service keeps for good.
 /// Finding the file there needs the derivation's attribute `date`. Only a download from a repository
-/// other than Debian's has the attribute `url`.
+/// other than Debian's has the attribute `url`. The attribute `ownKeyring` marks a file that was pinned
+/// from a mirror with keys of its own, and that Debian may never have published.
 fn is_in_debian_archive(derivation: &Derivation) -> bool {
     derivation.builder == "builtin:debian-download"
         && derivation.variable("date").is_some_and(|date| !date.is_empty())
         && derivation.variable("url").is_none()
+        && derivation.variable("ownKeyring").is_none()
 }
 
 /// Prints what an eviction has done. A failed eviction does not fail the subcommand.
@@ -199,6 +201,7 @@ mod tests {
         assert!(check("builtin:debian-download", &["date"]));
         assert!(!check("builtin:debian-download", &[]));
         assert!(!check("builtin:debian-download", &["date", "url"]));
+        assert!(!check("builtin:debian-download", &["date", "ownKeyring"]));
         assert!(!check("builtin:fetchurl", &["date"]));
     }
 }

@@ -108,7 +108,7 @@ impl DebianSource {
             }
             self.context.add_pins(lock_file, &lock_file.describe(request), |lock_file| {
                 let resolver = self.resolver(lock_file)?;
-                lock_file.add_missing_dates(|name, package| resolver.index_of(name, package));
+                lock_file.add_missing_dates(|name, package| resolver.find_listed(name, package));
                 lock_file.pin_base(&resolver)?;
                 let offered =
                     repository::offered_packages(&self.context, repositories, Duration::ZERO)?;

@@ -243,36 +243,40 @@ impl LockFile {
     }
 
     /// A package's *date* is that of the index in which it was found. For each package without a date, asks
-    /// `find_index` for an index that lists the package, and records any answer.
+    /// `find_listed` for the package's entry in an index, and records the index of any answer.
     pub(crate) fn add_missing_dates(
         &mut self,
-        find_index: impl Fn(&str, &BinaryPackage) -> Option<IndexDate>,
+        find_listed: impl Fn(&str, &BinaryPackage) -> Option<BinaryPackage>,
     ) {
         for (name, package) in &mut self.packages {
             if package.index().is_none()
-                && let Some(index) = find_index(name, package)
+                && let Some(listed) = find_listed(name, package)
             {
-                package.set_index(index);
+                package.copy_index_from(&listed);
             }
         }
     }
 
     /// Gives each unchanged package the date that it has in `old`. Debian publishes new indexes every day,
-    /// so without this, every update would change every date.
+    /// so without this, every update would change every date. But a date that Debian's keys vouch for replaces
+    /// one that only the user's own keyring has vouched for.
     pub(crate) fn keep_dates_of(&mut self, old: &Self) {
         for (name, package) in &mut self.packages {
             if let Some(before) = old.packages.get(name)
                 && before.is_same_file(package)
-                && let Some(index) = before.index()
+                && before.index().is_some()
+                && (package.own_keyring || !before.own_keyring)
             {
-                package.set_index(index);
+                package.copy_index_from(before);
             }
         }
         for (name, source) in &mut self.sources {
             if let Some(before) = old.sources.get(name)
                 && before.files == source.files
                 && before.index().is_some()
+                && (source.own_keyring || !before.own_keyring)
             {
+                source.own_keyring = before.own_keyring;
                 source.archive = before.archive;
                 source.date = before.date;
             }

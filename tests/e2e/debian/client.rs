@@ -57,6 +57,8 @@ impl Client {
         let pin = &lock[table][name];
         let found = ["version", "archive", "date"].map(|key| pin[key].as_str().unwrap());
         assert_eq!(found, [version, archive.name(), archive.date.as_str()], "{table}.{name}");
+        // The tests' archives are not signed by Debian.
+        assert_eq!(pin["own-keyring"].as_bool(), Some(true), "{table}.{name}");
     }
 }
 

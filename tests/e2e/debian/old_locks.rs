@@ -202,6 +202,7 @@ fn to_version_5(lock: &str) -> String {
     let lines = lock.split_inclusive('\n');
     let undated: String = lines
         .filter(|line| !line.starts_with("archive = ") && !line.starts_with("date = "))
+        .filter(|line| !line.starts_with("own-keyring = "))
         .collect();
     undated.replace("\nversion = 6\n", "\nversion = 5\n")
 }

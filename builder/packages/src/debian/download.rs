@@ -19,6 +19,8 @@ pub(super) const BUILTIN: &str = "debian-download";
 /// - `file` is the path of the file below the mirror's URL, and `size` is its size in bytes.
 /// - `archive` and `date`, if present, identify the *index* (Debian's signed list of packages) that listed
 ///   the file. The snapshot service needs them.
+/// - `ownKeyring`, if present, says that the index was verified with keys other than Debian's. The snapshot
+///   service may then lack the file, so the file is never evicted from the store.
 /// - `url`, if present, is a third-party repository to use instead of Debian.
 pub(super) struct DownloadDeb(pub Arc<DebianSource>);
 

@@ -215,8 +215,14 @@ impl IndexCache<'_> {
 
     /// Reads the list of the given kind from each of `indexes`.
     pub(super) fn read_lists(&self, indexes: &[Index], kind: ListKind) -> Result<Vec<PackageList>> {
-        let read = |index: &Index| PackageList::read(&self.list_path(&index.id, kind), index.date);
-        indexes.iter().map(read).collect()
+        let mut lists = Vec::new();
+        for index in indexes {
+            let mut list = PackageList::read(&self.list_path(&index.id, kind), index.date)?;
+            // A cached index is only used with the keyring that has verified it.
+            list.own_keyring = self.context.settings.keyring.is_some();
+            lists.push(list);
+        }
+        Ok(lists)
     }
 
     /// Returns the contents of [`VERSION_LISTING_FILE`] or [`SOURCE_LISTING_FILE`], however old they are.

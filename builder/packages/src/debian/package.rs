@@ -48,6 +48,10 @@ pub(crate) struct BinaryPackage {
     /// The `Date` in the release file of the index that listed the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub date: Option<Timestamp>,
+    /// Whether that index was verified with the setting `keyring` instead of Debian's keys. If so, Debian
+    /// may never have published the file, so a download of it must not be evicted from the store.
+    #[serde(default, rename = "own-keyring", skip_serializing_if = "std::ops::Not::not")]
+    pub own_keyring: bool,
     /// The ID of the third-party repository that has the package, or `None` for Debian's own archive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,
@@ -77,6 +81,7 @@ impl BinaryPackage {
             sha256: field("SHA256")?,
             archive: None,
             date: None,
+            own_keyring: false,
             repository: None,
             relations: relations.collect(),
         };
@@ -88,9 +93,11 @@ impl BinaryPackage {
         Some(IndexDate { archive: self.archive?, date: self.date? })
     }
 
-    pub(crate) fn set_index(&mut self, index: IndexDate) {
-        self.archive = Some(index.archive);
-        self.date = Some(index.date);
+    /// Copies all that `other` records about the index that listed it.
+    pub(crate) fn copy_index_from(&mut self, other: &Self) {
+        self.archive = other.archive;
+        self.date = other.date;
+        self.own_keyring = other.own_keyring;
     }
 
     /// Whether both packages have the same path and the same contents.

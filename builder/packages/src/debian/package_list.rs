@@ -20,6 +20,8 @@ use super::version;
 pub(super) struct PackageList {
     /// The archive and the date of the signed release file that names this list.
     pub index: IndexDate,
+    /// Whether that release file was verified with the setting `keyring` instead of Debian's keys.
+    pub own_keyring: bool,
     text: String,
     /// Where the stanzas of each package are in `text`. A package can have several versions.
     stanzas: HashMap<String, Vec<Range<usize>>>,
@@ -62,7 +64,7 @@ impl PackageList {
                     .push(name.to_owned());
             }
         }
-        Self { index, text, stanzas, providers }
+        Self { index, own_keyring: false, text, stanzas, providers }
     }
 
     /// Returns the stanza of each version of the package `name`.
@@ -77,7 +79,9 @@ impl PackageList {
     ) -> impl Iterator<Item = (BinaryPackage, &str)> + use<'_> {
         self.stanzas(name).filter_map(|stanza| {
             let (_, mut package) = BinaryPackage::parse(stanza)?;
-            package.set_index(self.index);
+            package.archive = Some(self.index.archive);
+            package.date = Some(self.index.date);
+            package.own_keyring = self.own_keyring;
             package.invalid_field().is_none().then_some((package, stanza))
         })
     }
@@ -171,6 +175,14 @@ pub(super) mod tests {
         });
         let text = Vec::from_iter(stanzas.map(|stanza| stanza.trim_end().to_owned())).join("\n\n");
         PackageList::new(text, IndexDate { archive, date: "20260131T084500Z".parse().unwrap() })
+    }
+
+    #[test]
+    fn a_package_records_whether_its_list_needed_the_users_own_keyring() {
+        for own_keyring in [false, true] {
+            let lists = [PackageList { own_keyring, ..list(Archive::Main, &[("a", "1", "")]) }];
+            assert_eq!(newest(&lists, "a").unwrap().own_keyring, own_keyring);
+        }
     }
 
     #[test]

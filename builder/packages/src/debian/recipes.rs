@@ -416,6 +416,9 @@ impl RecipeBatch {
             derivation.env.insert("archive".into(), index.archive.name().into());
             derivation.env.insert("date".into(), index.date.to_string().into());
         }
+        if package.own_keyring {
+            derivation.env.insert("ownKeyring".into(), "1".into());
+        }
         if let Some(id) = &package.repository
             && let Some((_, repository)) =
                 repositories.iter().find(|(_, repository)| repository.id() == *id)

@@ -69,10 +69,10 @@ impl<'a> Resolver<'a> {
         Ok(self.apt.get_or_init(|| apt))
     }
 
-    /// Returns the current index that lists exactly the file of `package`, if there is one.
-    pub(super) fn index_of(&self, name: &str, package: &BinaryPackage) -> Option<IndexDate> {
+    /// Returns the entry of the current lists that has exactly the file of `package`, if there is one.
+    pub(super) fn find_listed(&self, name: &str, package: &BinaryPackage) -> Option<BinaryPackage> {
         let (listed, _) = package_list::find_file(&self.lists, name, package)?;
-        listed.index()
+        Some(listed)
     }
 
     /// Runs apt once. The inner error says why `candidates` have no solution.
@@ -107,7 +107,7 @@ impl<'a> Resolver<'a> {
     /// The other pins need no older lists, because the versions that go with them are still current.
     fn dates_of_dropped_pins(&self, pinned: &PackageMap) -> Vec<IndexDate> {
         let dropped =
-            pinned.iter().filter(|(name, package)| self.index_of(name, package).is_none());
+            pinned.iter().filter(|(name, package)| self.find_listed(name, package).is_none());
         let mut dates: Vec<_> = dropped.filter_map(|(_, package)| package.index()).collect();
         dates.sort_by_key(|index| Reverse((index.date, index.archive)));
         dates.dedup();

@@ -25,6 +25,10 @@ pub struct SourcePackage {
     /// The date of that index.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub date: Option<Timestamp>,
+    /// Whether that index was verified with the setting `keyring` instead of Debian's keys. If so, Debian
+    /// may never have published the files, so downloads of them must not be evicted from the store.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own_keyring: bool,
     /// Whether all its binary packages are architecture-independent.
     pub independent: bool,
     /// The packages that a build needs. Each alternative or virtual dependency is one real package here.
@@ -56,7 +60,7 @@ impl SourcePackage {
         let mut versions = Vec::new();
         for list in source_lists {
             let stanzas = list.stanzas(name);
-            versions.extend(stanzas.filter_map(|text| Self::parse(text, list.index, binary_lists)));
+            versions.extend(stanzas.filter_map(|text| Self::parse(text, list, binary_lists)));
         }
         versions.retain(|source| source.invalid_field().is_none());
         versions.sort_by(|left, right| version::compare(&left.version, &right.version));
@@ -74,7 +78,7 @@ impl SourcePackage {
         comparable_version(&self.version) == comparable_version(&binary.version)
     }
 
-    fn parse(stanza: &str, index: IndexDate, binary_lists: &[PackageList]) -> Option<Self> {
+    fn parse(stanza: &str, list: &PackageList, binary_lists: &[PackageList]) -> Option<Self> {
         let stanza = Stanza::parse(stanza);
         let field = |name: &str| stanza.get(name);
         let dependencies =
@@ -91,8 +95,9 @@ impl SourcePackage {
         build_depends.extend(["build-essential", "fakeroot"].map(String::from));
         Some(Self {
             version: field("Version")?.into(),
-            archive: Some(index.archive),
-            date: Some(index.date),
+            archive: Some(list.index.archive),
+            date: Some(list.index.date),
+            own_keyring: list.own_keyring,
             independent: field("Architecture")? == "all",
             build_depends,
             build_depends_indep: dependencies("Build-Depends-Indep"),

@@ -74,8 +74,32 @@ fn only_a_changed_or_undated_package_gets_a_new_date() {
     assert_eq!(new.sources, old.sources);
 
     let mut undated = LockFile::parse(SAMPLES[4].as_bytes()).unwrap();
-    undated.add_missing_dates(|name, _| old.packages[name].index());
+    undated.add_missing_dates(|name, _| old.packages.get(name).cloned());
     assert_eq!(undated.packages, old.packages);
+}
+
+#[test]
+fn a_pin_is_marked_own_keyring_until_debians_keys_have_vouched_for_it() {
+    let parse = |text: &str| LockFile::parse(text.as_bytes()).unwrap();
+    let unmarked = parse(SAMPLES[5]);
+    let marked = parse(&SAMPLES[5].replace("\ndate = ", "\nown-keyring = true\ndate = "));
+    assert!(marked.packages["curl"].own_keyring && marked.sources["curl"].own_keyring);
+    assert_eq!(parse(&marked.to_toml()), marked);
+    assert!(!unmarked.to_toml().contains("own-keyring"));
+
+    for (old, new, expected) in [
+        (&marked, &marked, &marked),
+        (&marked, &unmarked, &unmarked),
+        (&unmarked, &marked, &unmarked),
+    ] {
+        let mut updated = new.clone();
+        updated.keep_dates_of(old);
+        assert_eq!(&updated, expected);
+    }
+
+    let mut undated = parse(SAMPLES[4]);
+    undated.add_missing_dates(|name, _| marked.packages.get(name).cloned());
+    assert_eq!(undated.packages, marked.packages);
 }
 
 #[test]

@@ -86,17 +86,19 @@ fn source_package(
         ]));
     }
     // These attributes let a download find a file on Debian's snapshot service.
-    let index = match source.archive.zip(source.date) {
-        Some((archive, date)) => evaluator.set(&[
-            ("archive", evaluator.string(archive.name())),
-            ("date", evaluator.string(date.to_string())),
-        ]),
-        None => evaluator.set(&[]),
-    };
+    let mut index = Vec::new();
+    if let Some((archive, date)) = source.archive.zip(source.date) {
+        index.push(("archive", evaluator.string(archive.name())));
+        index.push(("date", evaluator.string(date.to_string())));
+    }
+    // This attribute says that the service may lack the file, which therefore must not be evicted.
+    if source.own_keyring {
+        index.push(("ownKeyring", evaluator.string("1")));
+    }
     Ok(evaluator.set(&[
         ("name", evaluator.string(name)),
         ("version", evaluator.string(&source.version)),
-        ("index", index),
+        ("index", evaluator.set(&index)),
         ("isIndependent", evaluator.bool(source.independent)),
         ("buildDepends", string_list(evaluator, &source.build_depends)),
         ("buildDependsIndep", string_list(evaluator, &source.build_depends_indep)),
