@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 use store_core::{Error, Result};
 use store_http::{
-    Credentials, HttpClient, ProxyChoice, TlsSettings, Url, UrlSettings, redact_credentials,
+    Credentials, HttpClient, ProxyChoice, TlsSettings, Url, UrlSettings, strip_credentials,
 };
 
 use self::config::AptConfig;
@@ -79,10 +79,10 @@ impl HostApt {
 
 fn accepts_expired_lists(sources: &[Source], config: &AptConfig, url: &str) -> bool {
     let Some(url) = sources::normalise_url(url) else { return false };
-    let url = redact_credentials(&url);
+    let url = strip_credentials(&url);
     let mut matching = sources
         .iter()
-        .filter(|source| source.urls.iter().any(|own| redact_credentials(own) == url))
+        .filter(|source| source.urls.iter().any(|own| strip_credentials(own) == url))
         .peekable();
     matching.peek().is_some() && matching.all(|source| !source.checks_valid_until(config))
 }

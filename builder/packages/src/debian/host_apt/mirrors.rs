@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use store_http::{Url, redact_credentials};
+use store_http::{Url, strip_credentials};
 
 use super::HostMirror;
 use super::sources::Source;
@@ -116,7 +116,7 @@ fn has_debian_origin(source: &Source, lists: &Path) -> Option<bool> {
 
 /// Returns the file name that apt gives to its copy of `dists/SUITE/NAME` from `source`.
 fn list_name(source: &Source, name: &str) -> String {
-    let uri = redact_credentials(source.uri.trim_end_matches('/'));
+    let uri = strip_credentials(source.uri.trim_end_matches('/'));
     let location =
         uri.split_once(':').map_or("", |(_scheme, rest)| rest.strip_prefix("//").unwrap_or(rest));
     let path = format!("{location}/dists/{}/{name}", source.suite);
