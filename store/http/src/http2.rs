@@ -52,7 +52,13 @@ impl Http2Channel {
         // An HTTP proxy expects unencrypted requests in HTTP/1.1, which cannot carry gRPC.
         let proxy = Proxy::for_url(&origin)?.filter(|proxy| is_https || proxy.is_socks());
         let route = Route::new(proxy, CONNECT_TIMEOUT);
-        let tls = if is_https { tls_files.config()? } else { tls::unused_config() };
+        let tls = match &route.proxy {
+            _ if !is_https => tls::unused_config(),
+            Some(proxy) if proxy.url.scheme() == "https" => {
+                tls_files.config_behind_proxy(&proxy.url)?
+            }
+            _ => tls_files.config()?,
+        };
         Self::build(route.builder(tls, ALPN_PROTOCOL)?, route, origin)
     }
 
@@ -92,7 +98,8 @@ impl Http2Channel {
             chunks.poll_next_unpin(context)
         }));
         let request = self.0.client.request(head.method, url).headers(head.headers).body(body);
-        let response = request.send().await.map_err(|cause| self.0.route.describe(cause))?;
+        let response = tls::track_handshakes(request.send()).await;
+        let response = response.map_err(|cause| self.0.route.describe(cause))?;
         let response = Response::<reqwest::Body>::from(response);
         Ok(response.map(|body| BodyExt::boxed(body.map_err(HttpError::from))))
     }

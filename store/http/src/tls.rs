@@ -43,6 +43,16 @@ pub struct TlsFiles<'a> {
 }
 
 impl TlsFiles<'_> {
+    /// Returns the configuration for a server behind the HTTPS proxy at `proxy`. The authorities apply to
+    /// both peers, but only the server gets the client certificate. Each request has to run in
+    /// [`track_handshakes`].
+    pub(crate) fn config_behind_proxy(self, proxy: &Url) -> Result<ClientConfig> {
+        let authorities = self.authorities.map(Path::to_path_buf);
+        let for_proxy = TlsSettings { authorities, ..TlsSettings::default() };
+        let for_server = TlsSettings { identity: self.identity.cloned(), ..for_proxy.clone() };
+        route_config(Some(&for_server), Some((proxy, &for_proxy)))
+    }
+
     pub(crate) fn config(self) -> Result<ClientConfig> {
         let builder = config_builder(load_authorities(self.authorities)?);
         let Some(ClientIdentity { certificate, key }) = self.identity else {
@@ -163,4 +173,39 @@ fn read(file: &Path) -> Result<Vec<u8>> {
 
 fn non_empty_variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use rustls::SignatureScheme;
+
+    use super::*;
+    use crate::RUNTIME;
+
+    #[test]
+    fn the_client_certificate_is_offered_to_the_server_but_not_to_the_proxy() {
+        let directory = tempfile::tempdir().unwrap();
+        let identity = ClientIdentity {
+            certificate: directory.path().join("certificate"),
+            key: directory.path().join("key"),
+        };
+        let mut openssl = Command::new("openssl");
+        openssl.args(["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=client"]);
+        openssl.arg("-out").arg(&identity.certificate).arg("-keyout").arg(&identity.key);
+        assert!(openssl.output().unwrap().status.success());
+
+        let files =
+            TlsFiles { authorities: Some(&identity.certificate), identity: Some(&identity) };
+        let config = files.config_behind_proxy(&Url::parse("https://localhost").unwrap()).unwrap();
+        let offers_certificate =
+            || config.client_auth_cert_resolver.resolve(&[], &[SignatureScheme::ED25519]).is_some();
+        assert!(!offers_certificate());
+        RUNTIME.block_on(track_handshakes(async {
+            assert!(!offers_certificate());
+            super::identity::record_checked_peer();
+            assert!(offers_certificate());
+        }));
+    }
 }
