@@ -39,6 +39,7 @@ struct CommandLine {
 fn main() {
     static_glibc::use_only_built_in_name_services();
     let CommandLine { command, flags } = parse_command_line();
+    store_http::report_pauses_with(terminal::eprint);
     let result = store_eval::with_large_stack(|| command.run(flags));
     let ran_out_of_space = result.as_ref().is_err_and(CommandError::ran_out_of_space);
     let status = interrupt::report_outcome(|| {

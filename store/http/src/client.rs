@@ -214,6 +214,7 @@ impl HttpClient {
             // This releases the connection for the length of the pause.
             drop(result);
             if requested.is_some() {
+                rate_limit::report_pause(&request.url, pause);
                 rate_limit::sleep_as_requested(pause).await;
             } else {
                 tokio::time::sleep(pause).await;

@@ -28,7 +28,7 @@ pub use crate::body::ResponseBody;
 pub use crate::client::HttpClient;
 pub use crate::error::{HttpError, HttpErrorKind};
 pub use crate::http2::{Http2Channel, Http2Response};
-pub use crate::rate_limit::timeout_excluding_pauses;
+pub use crate::rate_limit::{report_pauses_with, timeout_excluding_pauses};
 pub use crate::redact::{redact_credentials, strip_credentials};
 pub use crate::retry::{is_transient_status, requested_pause};
 pub use crate::runtime::{RUNTIME, block_on};

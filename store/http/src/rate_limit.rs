@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,7 +15,13 @@ use crate::retry::Backoff;
 
 /// A longer pause is cut to this length, so that one bad header cannot block a server for good.
 const MAX_PAUSE: Duration = Duration::from_secs(3600);
+/// The user is told about a pause that is longer than this.
+const MAX_SILENT_PAUSE: Duration = Duration::from_secs(5);
 
+/// The function that was passed to [`report_pauses_with`].
+static PRINT_LINE: OnceLock<fn(&str)> = OnceLock::new();
+/// The end of the last pause that the user has been told about, for each server.
+static REPORTED_UNTIL: LazyLock<Mutex<HashMap<Origin, Instant>>> = LazyLock::new(Mutex::default);
 /// The pause of each server that has asked for one, by the server's scheme, host and port.
 static PAUSES: LazyLock<Mutex<HashMap<Origin, Pause>>> = LazyLock::new(Mutex::default);
 
@@ -62,8 +68,36 @@ pub(crate) async fn wait_for_server(url: &Url, backoff: &mut Backoff) -> Result<
             );
             return Err(HttpError::new(HttpErrorKind::Status(pause.status), message));
         }
+        report_pause(url, remaining);
         sleep_as_requested(remaining).await;
     }
+}
+
+/// Sets the function that tells the user about long pauses. Only the first call has an effect.
+pub fn report_pauses_with(print_line: fn(&str)) {
+    let _ = PRINT_LINE.set(print_line);
+}
+
+/// Tells the user that a request to `url` is about to wait for `length`, if that is long.
+pub(crate) fn report_pause(url: &Url, length: Duration) {
+    if let Some(print_line) = PRINT_LINE.get()
+        && let Some(line) = pause_message(url, length, Instant::now())
+    {
+        print_line(&line);
+    }
+}
+
+/// Returns the line about a pause that starts at `now`. Returns `None` if the pause is short, or if it ends
+/// at about the same time as one that has been reported, so that parallel requests share one line.
+fn pause_message(url: &Url, length: Duration, now: Instant) -> Option<String> {
+    let mut reported_until = REPORTED_UNTIL.lock();
+    let silent_from = reported_until.get(&url.origin()).map_or(now, |end| now.max(*end));
+    if now + length <= silent_from + MAX_SILENT_PAUSE {
+        return None;
+    }
+    reported_until.insert(url.origin(), now + length);
+    let server = url.origin().ascii_serialization();
+    Some(format!("waiting {} s, because {server} asks for a pause", length.as_secs_f64().ceil()))
 }
 
 /// Sleeps for a pause that a server has asked for, and extends any `timeout_excluding_pauses` by as much.
@@ -96,6 +130,22 @@ pub async fn timeout_excluding_pauses<T>(
 mod tests {
     use super::*;
     use crate::RUNTIME;
+
+    #[test]
+    fn a_long_pause_is_reported_once() {
+        let url = Url::parse("https://me:secret@busy.example/file").unwrap();
+        let start = Instant::now();
+        let message = |after, length| {
+            pause_message(&url, Duration::from_secs(length), start + Duration::from_secs(after))
+        };
+        assert_eq!(message(0, 5), None);
+        assert_eq!(
+            message(0, 60).unwrap(),
+            "waiting 60 s, because https://busy.example asks for a pause"
+        );
+        assert_eq!(message(1, 60), None);
+        assert!(message(60, 60).is_some());
+    }
 
     #[test]
     fn only_a_requested_pause_extends_a_timeout() {
