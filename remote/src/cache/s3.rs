@@ -430,8 +430,11 @@ impl Read for S3Download {
             let Some(chunk) = next else {
                 return Ok(0);
             };
-            self.current_chunk =
-                chunk.map_err(|cause| io::Error::other(self.settings.describe(cause)))?;
+            // The hint is dropped, because callers quote an `io::Error` in the middle of a line. Hints are about
+            // the URL and the credentials, which were good enough to start this download.
+            self.current_chunk = chunk.map_err(|cause| {
+                io::Error::other(Error { hint: None, ..self.settings.describe(cause) })
+            })?;
         }
         (&mut self.current_chunk).reader().read(buffer)
     }

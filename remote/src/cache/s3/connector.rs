@@ -1,7 +1,8 @@
 //! Makes `object_store` send its requests through the workspace's [`HttpClient`].
 //!
 //! `HttpClient` retries requests, so a failure that arrives here is final. It is reported with the kind
-//! `Unknown`, which `object_store` does not retry a second time.
+//! `Unknown`, which `object_store` does not retry a second time. The exception is a request that resumes a
+//! download and times out. `object_store` repeats it until the download counts as stalled.
 //!
 //! `object_store` cannot follow a redirect to another region, so such a response becomes a [`WrongRegion`].
 
@@ -13,7 +14,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use hyper::header::LOCATION;
+use hyper::header::{CONTENT_RANGE, LOCATION, RANGE};
 use hyper::{HeaderMap, Method, Request, StatusCode};
 use object_store::client::{
     HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody,
@@ -29,6 +30,8 @@ use crate::cache::NETWORK_TIMEOUT;
 const REGION_HEADER: &str = "x-amz-bucket-region";
 /// The body of an error response is read only until it has this size.
 const MAX_ERROR_SIZE: usize = 64 << 10;
+const RANGE_IGNORED: &str =
+    "the download stalled or broke off, and cannot be resumed, because the server ignores `Range`";
 
 /// The failure of a request that was signed for a region other than the bucket's.
 #[derive(Debug)]
@@ -93,18 +96,26 @@ impl HttpService for Service {
             }
             Connector::Bucket { .. } => HttpClient::default(),
         };
+        // Only a request that resumes a download asks for a range.
+        let is_resuming = head.headers.contains_key(RANGE);
+        let convert_error = |cause: store_http::HttpError| {
+            HttpError::new(error_kind(cause.kind(), is_resuming), cause)
+        };
         let body = body.collect().await?.to_bytes();
         let request = Request::from_parts(head, &body[..]);
         // A redirect to another region needs a new signature, so the client must not follow it by itself.
         let direct_client = client.clone().without_redirects();
-        let mut response = direct_client.send(request.clone()).await.map_err(final_error)?;
+        let mut response = direct_client.send(request.clone()).await.map_err(convert_error)?;
         let is_other_redirect = response.status().is_redirection()
             && response.headers().contains_key(LOCATION)
             && self.other_region(response.headers(), "").is_none();
         if is_other_redirect && request.method() == Method::GET {
-            response = client.send(request).await.map_err(final_error)?;
+            response = client.send(request).await.map_err(convert_error)?;
         }
         if response.status().is_success() {
+            if is_resuming && !response.headers().contains_key(CONTENT_RANGE) {
+                return Err(final_error(RANGE_IGNORED));
+            }
             return Ok(response.map(convert_body));
         }
 
@@ -182,6 +193,16 @@ fn would_be_retried(status: StatusCode) -> bool {
     status.is_server_error() || is_transient_status(status.as_u16())
 }
 
+/// Returns the kind with which a failed request is reported to `object_store`, which repeats a GET request after
+/// a `Timeout`.
+fn error_kind(cause: store_http::HttpErrorKind, is_resuming: bool) -> HttpErrorKind {
+    if is_resuming && cause == store_http::HttpErrorKind::TimedOut {
+        HttpErrorKind::Timeout
+    } else {
+        HttpErrorKind::Unknown
+    }
+}
+
 fn convert_body(body: ResponseBody) -> HttpResponseBody {
     HttpResponseBody::new(StreamBody::new(stream::try_unfold(body, next_frame)))
 }
@@ -195,4 +216,18 @@ async fn next_frame(
 
 fn final_error(cause: impl Into<Box<dyn Error + Send + Sync>>) -> HttpError {
     HttpError::new_boxed(HttpErrorKind::Unknown, cause.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use store_http::HttpErrorKind::{Other, TimedOut};
+
+    use super::*;
+
+    #[test]
+    fn only_a_timeout_while_resuming_is_retried() {
+        assert_eq!(error_kind(TimedOut, true), HttpErrorKind::Timeout);
+        assert_eq!(error_kind(TimedOut, false), HttpErrorKind::Unknown);
+        assert_eq!(error_kind(Other, true), HttpErrorKind::Unknown);
+    }
 }

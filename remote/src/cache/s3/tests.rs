@@ -289,21 +289,29 @@ fn an_unknown_parameter_is_refused() {
 }
 
 #[test]
-fn a_failure_to_resume_does_not_quote_the_error_document() {
-    let server = MockServer::start(|request| {
-        if request.headers.contains_key("range") {
-            return response(400, &[], "<Code>ExpiredToken</Code><Token-0>secret</Token-0>");
-        }
-        let mut bytes = response(200, &[], "text");
-        bytes.pop();
-        bytes
-    });
-    let result = bucket_on(&server, true).get("a", &CancellationToken::new());
-    let Ok(GetResponse::Found(body)) = result else { panic!("the file was not found") };
-    assert_eq!(
-        io::read_to_string(body).unwrap_err().to_string(),
-        "the server answers ExpiredToken"
-    );
+fn a_failure_to_resume_is_explained_in_one_line_without_the_error_document() {
+    let expired = "<Code>ExpiredToken</Code><Token-0>secret</Token-0>";
+    for (resumed, expected) in [
+        (response(400, &[], expired), "the server answers ExpiredToken"),
+        // At the start of a download, this error would have a hint.
+        (s3_error(404, "NoSuchBucket"), "the bucket 'bucket' does not exist (NoSuchBucket)"),
+        (
+            response(200, &[], "text"),
+            "the download stalled or broke off, and cannot be resumed, because the server ignores `Range`",
+        ),
+    ] {
+        let server = MockServer::start(move |request| {
+            if request.headers.contains_key("range") {
+                return resumed.clone();
+            }
+            let mut bytes = response(200, &[], "text");
+            bytes.pop();
+            bytes
+        });
+        let result = bucket_on(&server, true).get("a", &CancellationToken::new());
+        let Ok(GetResponse::Found(body)) = result else { panic!("the file was not found") };
+        assert_eq!(io::read_to_string(body).unwrap_err().to_string(), expected);
+    }
 }
 
 #[test]
