@@ -22,7 +22,7 @@ use store_core::{
 use url::{Position, Url};
 
 pub(crate) use self::compressed::brotli_decoder;
-use self::compressed::read_document;
+use self::compressed::{is_supported_encoding, read_document};
 use self::minimum_rate::MinimumRateReader;
 use crate::narinfo::{NarInfo, absolute_url};
 use crate::signed_failures::SignedHistories;
@@ -67,7 +67,11 @@ trait Transport: Send + Sync {
 }
 
 enum GetResponse {
-    Found(Box<dyn Read>),
+    Found {
+        body: Box<dyn Read>,
+        /// The server's `Content-Encoding`, which is used only in messages.
+        encoding: Option<String>,
+    },
     Missing,
     /// Access is denied. S3 also denies access to a missing file, if the user may not list the bucket.
     Forbidden(Error),
@@ -77,8 +81,10 @@ impl GetResponse {
     /// Returns `None` for a file that is missing or forbidden.
     fn into_body(self, needs_minimum_rate: bool) -> Option<Box<dyn Read>> {
         match self {
-            Self::Found(body) if needs_minimum_rate => Some(Box::new(MinimumRateReader::new(body))),
-            Self::Found(body) => Some(body),
+            Self::Found { body, .. } if needs_minimum_rate => {
+                Some(Box::new(MinimumRateReader::new(body)))
+            }
+            Self::Found { body, .. } => Some(body),
             Self::Missing | Self::Forbidden(_) => None,
         }
     }
@@ -129,7 +135,7 @@ impl BinaryCache {
     /// cache cannot be read, or if it is for another store directory.
     pub(crate) fn is_initialised(&self, cancellation: &CancellationToken) -> Result<bool> {
         match self.transport.get(CACHE_INFO_FILE, cancellation)? {
-            GetResponse::Found(body) => check_cache_info(body).map(|()| true),
+            GetResponse::Found { body, .. } => check_cache_info(body).map(|()| true),
             GetResponse::Missing => Ok(false),
             GetResponse::Forbidden(error) => Err(error),
         }
@@ -139,7 +145,7 @@ impl BinaryCache {
     /// the cache is new. Fails in the same cases as [`is_initialised`](Self::is_initialised).
     pub(crate) fn initialise(&self) -> Result<bool> {
         match self.transport.get(CACHE_INFO_FILE, &CancellationToken::new())? {
-            GetResponse::Found(body) => {
+            GetResponse::Found { body, .. } => {
                 check_cache_info(body)?;
                 return Ok(false);
             }
@@ -215,11 +221,22 @@ impl BinaryCache {
         matches_name: impl FnOnce(&T) -> bool,
     ) -> Result<Option<T>> {
         let response = self.transport.get(name, cancellation)?;
+        let unsupported_encoding = match &response {
+            GetResponse::Found { encoding, .. } => {
+                encoding.clone().filter(|encoding| !is_supported_encoding(encoding))
+            }
+            GetResponse::Missing | GetResponse::Forbidden(_) => None,
+        };
         let Some(body) = response.into_body(!self.is_local) else { return Ok(None) };
         match parse(&read_document(name, body)?) {
             Ok(document) if matches_name(&document) => Ok(Some(document)),
             Ok(_) => Err(Error::failure(format!("the contents of {name} do not match its name"))),
-            Err(problem) => Err(Error::failure(format!("{name} is damaged: {problem}"))),
+            Err(problem) => Err(Error::failure(match unsupported_encoding {
+                Some(encoding) => {
+                    format!("{name} has the unsupported Content-Encoding '{encoding:.40}'")
+                }
+                None => format!("{name} is damaged: {problem}"),
+            })),
         }
     }
 }
@@ -266,6 +283,7 @@ fn check_cache_info(body: impl Read) -> Result<()> {
 mod tests {
     use super::*;
     use crate::test_support::mock_server::{MockServer, response};
+    use crate::test_support::store_path;
 
     #[test]
     fn an_absolute_url_gets_the_credentials_only_on_the_server_of_the_cache() {
@@ -278,6 +296,19 @@ mod tests {
             let request = server.requests().remove(0);
             assert_eq!(request.path, "/a.nar?signature=a%2Fb");
             assert_eq!(request.headers.contains_key("authorization"), has_credentials);
+        }
+    }
+
+    #[test]
+    fn an_unreadable_narinfo_is_blamed_on_its_encoding_only_if_that_is_unsupported() {
+        for (header, expected) in [
+            ("Content-Encoding: deflate", "has the unsupported Content-Encoding 'deflate'"),
+            ("Content-Encoding: gzip", "is damaged"),
+        ] {
+            let server = MockServer::start(move |_| response(200, &[header], "nonsense"));
+            let cache = BinaryCache::new(&format!("http://{}", server.address)).unwrap();
+            let error = cache.narinfo(&store_path("a"), &CancellationToken::new()).unwrap_err();
+            assert!(error.message.contains(expected), "{error}");
         }
     }
 

@@ -28,6 +28,12 @@ pub(super) fn read_document(name: &str, body: impl Read) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Whether [`read_document`] can read a file whose `Content-Encoding` is `encoding`.
+pub(super) fn is_supported_encoding(encoding: &str) -> bool {
+    let supported = ["", "identity", "zstd", "xz", "bzip2", "gzip", "x-gzip", "br"];
+    supported.iter().any(|name| name.eq_ignore_ascii_case(encoding))
+}
+
 /// Returns a reader of the decompressed contents of a stream in the format Brotli.
 pub(crate) fn brotli_decoder(input: impl Read) -> impl Read {
     brotli_decompressor::Decompressor::new(input, BROTLI_BUFFER_SIZE)

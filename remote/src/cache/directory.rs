@@ -20,7 +20,10 @@ impl Transport for DirectoryTransport {
             Ok(metadata) if !metadata.is_file() => {
                 Err(Error::failure(format!("{name} is not a file")))
             }
-            _ => Ok(GetResponse::Found(Box::new(File::open(&path).path_context("read", &path)?))),
+            _ => {
+                let file = File::open(&path).path_context("read", &path)?;
+                Ok(GetResponse::Found { body: Box::new(file), encoding: None })
+            }
         }
     }
 

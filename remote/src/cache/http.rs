@@ -2,7 +2,7 @@
 
 use hyper::Request;
 use store_core::{CancellationToken, Error, Result};
-use store_http::{HttpClient, HttpError, HttpErrorKind, block_on};
+use store_http::{HttpClient, HttpError, HttpErrorKind, ResponseBody, block_on};
 use url::{Position, Url};
 
 use super::{GetResponse, NETWORK_TIMEOUT, Transport, content_type};
@@ -30,7 +30,7 @@ impl HttpTransport {
     fn get_url(&self, url: &str, cancellation: &CancellationToken) -> Result<GetResponse> {
         let client = HttpClient::with_timeout(NETWORK_TIMEOUT).cancelled_by(cancellation);
         match client.get(url) {
-            Ok(body) => Ok(GetResponse::Found(Box::new(body))),
+            Ok(body) => Ok(found(body)),
             Err(cause) => match cause.kind() {
                 HttpErrorKind::Status(404 | 410) => Ok(GetResponse::Missing),
                 HttpErrorKind::Status(403) => {
@@ -108,8 +108,13 @@ pub(super) fn get_without_credentials(
     let response = block_on(cancellation, client.send(request))?
         .map_err(|cause| Error::from(cause).during(&server))?;
     match response.status().as_u16() {
-        200..=299 => Ok(GetResponse::Found(Box::new(response.into_body()))),
+        200..=299 => Ok(found(response.into_body())),
         404 | 410 => Ok(GetResponse::Missing),
         status => Err(Error::host(format!("the server answers {status}")).during(&server)),
     }
+}
+
+fn found(body: ResponseBody) -> GetResponse {
+    let encoding = body.encoding().map(str::to_owned);
+    GetResponse::Found { body: Box::new(body), encoding }
 }

@@ -20,7 +20,8 @@ use futures_util::stream::{BoxStream, StreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{
-    BackoffConfig, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, WriteMultipart,
+    Attribute, BackoffConfig, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+    WriteMultipart,
 };
 use store_core::{CancellationToken, Error, Result};
 use store_http::{HttpError, block_on, timeout_excluding_pauses};
@@ -234,12 +235,15 @@ impl Transport for S3Transport {
         })?;
         let cause = match result {
             Ok(object) => {
-                return Ok(GetResponse::Found(Box::new(S3Download {
+                let encoding = object.attributes.get(&Attribute::ContentEncoding);
+                let encoding = encoding.map(|value| str::to_owned(value));
+                let body = Box::new(S3Download {
                     cancellation: cancellation.clone(),
                     settings: client.settings.clone(),
                     chunks: object.into_stream(),
                     current_chunk: Bytes::new(),
-                })));
+                });
+                return Ok(GetResponse::Found { body, encoding });
             }
             Err(cause) => cause,
         };

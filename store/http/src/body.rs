@@ -14,6 +14,7 @@ use crate::runtime::block_on;
 /// whole body has no time limit, because no limit would suit downloads of every size.
 pub struct ResponseBody {
     pub(crate) body: reqwest::Response,
+    pub(crate) encoding: Option<String>,
     pub(crate) timeout: Duration,
     pub(crate) cancellation: CancellationToken,
     /// The part of the latest chunk that has not been read yet.
@@ -24,6 +25,11 @@ pub struct ResponseBody {
 }
 
 impl ResponseBody {
+    /// Returns the response's `Content-Encoding`. The client does not decode the body.
+    pub fn encoding(&self) -> Option<&str> {
+        self.encoding.as_deref()
+    }
+
     /// Returns the next bytes, or `None` at the end. This is for asynchronous callers, in place of `read`.
     pub async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
         let Ok(chunk) = tokio::time::timeout(self.timeout, self.body.chunk()).await else {

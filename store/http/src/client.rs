@@ -12,7 +12,8 @@ use futures_util::{StreamExt, stream};
 use hyper::{Request, Response, Uri};
 use reqwest::Method;
 use reqwest::header::{
-    AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderMap, HeaderValue, LOCATION, RANGE,
+    AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderMap, HeaderValue,
+    LOCATION, RANGE,
 };
 use store_core::CancellationToken;
 use tokio::sync::mpsc;
@@ -279,8 +280,10 @@ impl HttpClient {
             return Err(HttpError::new(HttpErrorKind::ConnectionLost, message));
         }
         let headers = mem::take(response.headers_mut());
+        let encoding = headers.get(CONTENT_ENCODING).and_then(|value| value.to_str().ok());
         let mut response = Response::new(ResponseBody {
             body: response,
+            encoding: encoding.map(str::to_owned),
             timeout,
             cancellation: self.cancellation.clone(),
             unread: Bytes::new(),

@@ -46,7 +46,7 @@ fn s3_error(status: u16, code: &str) -> Vec<u8> {
 }
 
 fn download(bucket: &S3Transport, name: &str) -> Result<Vec<u8>> {
-    let GetResponse::Found(mut body) = bucket.get(name, &CancellationToken::new())? else {
+    let GetResponse::Found { mut body, .. } = bucket.get(name, &CancellationToken::new())? else {
         panic!("the file was not found")
     };
     let mut received = Vec::new();
@@ -309,7 +309,7 @@ fn a_failure_to_resume_is_explained_in_one_line_without_the_error_document() {
             bytes
         });
         let result = bucket_on(&server, true).get("a", &CancellationToken::new());
-        let Ok(GetResponse::Found(body)) = result else { panic!("the file was not found") };
+        let Ok(GetResponse::Found { body, .. }) = result else { panic!("the file was not found") };
         assert_eq!(io::read_to_string(body).unwrap_err().to_string(), expected);
     }
 }
