@@ -20,7 +20,7 @@ use store_core::{
 use crate::cache::{BinaryCache, brotli_decoder};
 use crate::keys::{PublicKey, signer_name};
 use crate::map_in_parallel;
-use crate::narinfo::NarInfo;
+use crate::narinfo::{NarInfo, absolute_url};
 
 const SUPPORTED_COMPRESSIONS: [&str; 6] = ["none", "zstd", "xz", "bzip2", "gzip", "br"];
 const READ_BUFFER_SIZE: usize = 128 << 10;
@@ -301,7 +301,7 @@ impl Substituters {
         let unpacked = self.query(object.cache, cancellation, |cache| {
             let Some(body) = cache.get_nar(url, cancellation)? else {
                 // The NAR may have been evicted from the cache, which is no reason to disable the cache.
-                self.warn(object.cache, &Error::failure(format!("the NAR of {name} is missing")));
+                self.warn(object.cache, &missing_nar_error(name, url));
                 return Ok(None);
             };
             let mut body = BufReader::with_capacity(
@@ -392,6 +392,17 @@ impl Substituters {
     }
 }
 
+/// `url` is the narinfo's field `URL`. Only its server is quoted, because the rest may hold a secret.
+fn missing_nar_error(name: &str, url: &str) -> Error {
+    Error::failure(match absolute_url(url) {
+        Some(url) => {
+            let server = url.origin().ascii_serialization();
+            format!("the NAR of {name} is missing from {server}, where its narinfo points")
+        }
+        None => format!("the NAR of {name} is missing"),
+    })
+}
+
 /// Returns a reader of a decompressed NAR. The format is recognised from the first bytes, except for Brotli,
 /// which has no magic number.
 fn decompress_nar<'a>(
@@ -477,6 +488,15 @@ mod tests {
         assert!(fetch_result(&receiver.substituters(&[&url], "sender"), &key));
         assert_eq!(receiver.cache().object(&key).unwrap(), Some(app));
         assert!(receiver.contains(&library).unwrap());
+    }
+
+    #[test]
+    fn a_missing_nar_names_its_server_but_no_secret() {
+        assert_eq!(missing_nar_error("a", "nar/a.nar").message, "the NAR of a is missing");
+        assert_eq!(
+            missing_nar_error("a", "https://me:secret@host:8443/a.nar?secret").message,
+            "the NAR of a is missing from https://host:8443, where its narinfo points"
+        );
     }
 
     #[test]
