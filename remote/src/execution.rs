@@ -151,15 +151,15 @@ impl RemoteExecutor for Cluster {
                     error.hint(format!("the cluster says to try again in {seconds} seconds"))
                 );
             }
-            if requested > MAX_RETRY_DELAY {
-                let seconds = requested.as_secs();
-                self.progress
-                    .note(&format!("{}; trying again in {seconds} seconds", error.message));
-            } else if is_first_failure && has_answered {
-                self.progress.note(&format!("{}; trying again", error.message));
+            let pause = delay.max(requested);
+            if requested > MAX_RETRY_DELAY || (is_first_failure && has_answered) {
+                let seconds = pause.as_secs_f64().ceil();
+                let when =
+                    if seconds > 1.0 { format!(" in {seconds} seconds") } else { String::new() };
+                self.progress.note(&format!("{}; trying again{when}", error.message));
             }
             is_first_failure = false;
-            job.cancellation.sleep(delay.max(requested))?;
+            job.cancellation.sleep(pause)?;
             delay = MAX_RETRY_DELAY.min(2 * delay);
         }
     }
