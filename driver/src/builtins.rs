@@ -101,6 +101,7 @@ impl MachineHarness {
             global_timeout: Duration::from_secs(timeout_seconds),
             prepared_network: OnceLock::new(),
             started_at: OnceLock::new(),
+            fork_history: Arc::default(),
         })
     }
 }

@@ -1,56 +1,75 @@
-//! Limits how many test networks run and how many machines boot at once, so that all tests of this
-//! process together stay within the host's memory and cores.
+//! Limits how many test networks run and how many machines boot at once, so that the tests stay
+//! within the host's memory and cores.
 //!
 //! The unit that is limited is the *branch*: one network of machines and one Python process, which
 //! run some of a test's scenarios.
 
-use std::path::Path;
-use std::sync::LazyLock;
-use std::time::Duration;
-use std::{fs, thread};
+mod memory;
+
+use std::thread;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use store_core::{CancellationToken, Result};
+use store_core::{CancellationToken, Result, Store};
 use store_vmimage::Manifest;
 
-/// The memory that QEMU itself needs besides the guest's RAM.
+pub(crate) use self::memory::{ForkHistory, MemoryForecast, MemoryReservation};
+
+/// The most memory that QEMU itself is expected to need besides the guest's RAM.
 const QEMU_OVERHEAD_MIB: u64 = 128;
 /// An estimate of the memory that a container needs. It is not enforced.
 const CONTAINER_MIB: u64 = 64;
+/// Nothing announces that another process has freed memory, so a waiting branch looks this often.
+const MEMORY_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The user is told about a wait for memory that takes longer than this.
+const NOTICEABLE_WAIT: Duration = Duration::from_secs(10);
 
-static RUNNING_BRANCHES: WeightedSemaphore = WeightedSemaphore::new();
-static RESERVED_MEMORY_MIB: WeightedSemaphore = WeightedSemaphore::new();
-static BOOTING_MACHINES: WeightedSemaphore = WeightedSemaphore::new();
-/// Is measured once, before the first machine starts.
-static AVAILABLE_MEMORY_MIB: LazyLock<u64> = LazyLock::new(available_memory_mib);
+static RUNNING_BRANCHES: Semaphore = Semaphore::new();
+/// Only one branch of a process looks for memory at a time, and the others sleep.
+static LOOKING_FOR_MEMORY: Semaphore = Semaphore::new();
+static BOOTING_MACHINES: Semaphore = Semaphore::new();
 
 /// Allows one branch of a test, which is one network of machines, to run until this is dropped.
 pub(crate) struct BranchPermit {
+    pub memory: Mutex<MemoryReservation>,
     _job_slot: CapacityPermit,
-    _memory: CapacityPermit,
 }
 
-/// Waits until fewer than `jobs` branches run, and the host has `memory_mib` to spare.
+/// Waits until fewer than `jobs` branches run in this process, and the host has the memory that
+/// `forecast` asks for. `on_long_wait` is called with that number of MiB if the memory takes long to come.
 pub(crate) fn acquire_branch(
-    memory_mib: u64,
+    store: &Store,
+    mut forecast: MemoryForecast,
     jobs: usize,
     cancellation: &CancellationToken,
+    on_long_wait: impl FnOnce(u64),
 ) -> Result<BranchPermit> {
-    Ok(BranchPermit {
-        _job_slot: RUNNING_BRANCHES.acquire(1, jobs as u64, cancellation)?,
-        _memory: RESERVED_MEMORY_MIB.acquire(memory_mib, *AVAILABLE_MEMORY_MIB, cancellation)?,
-    })
+    let _job_slot = RUNNING_BRANCHES.acquire(jobs, cancellation)?;
+    let _turn = LOOKING_FOR_MEMORY.acquire(1, cancellation)?;
+    let start = Instant::now();
+    let mut on_long_wait = Some(on_long_wait);
+    loop {
+        forecast = match MemoryReservation::try_new(store, forecast, memory::available_memory_mib)?
+        {
+            Ok(reservation) => return Ok(BranchPermit { memory: reservation.into(), _job_slot }),
+            Err(forecast) => forecast,
+        };
+        if let Some(on_long_wait) = on_long_wait.take_if(|_| start.elapsed() > NOTICEABLE_WAIT) {
+            on_long_wait(forecast.expected_growth_mib());
+        }
+        cancellation.sleep(MEMORY_POLL_INTERVAL)?;
+    }
 }
 
 /// Waits up to `timeout` for a machine's turn to boot. At most two machines for each core boot at a
 /// time. If all machines booted at once, each would be too slow for its timeouts.
 pub(crate) fn try_acquire_boot(timeout: Duration) -> Option<CapacityPermit> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    BOOTING_MACHINES.try_acquire(1, 2 * cores as u64, timeout)
+    BOOTING_MACHINES.try_acquire(2 * cores, timeout)
 }
 
-/// Returns how many MiB of the host's memory to reserve for a machine.
-pub(crate) fn memory_needed(manifest: &Manifest) -> u64 {
+/// Returns the most MiB of the host's memory that a machine is expected to use.
+pub(crate) fn memory_limit(manifest: &Manifest) -> u64 {
     if manifest.is_container() {
         CONTAINER_MIB
     } else {
@@ -58,28 +77,24 @@ pub(crate) fn memory_needed(manifest: &Manifest) -> u64 {
     }
 }
 
-/// Counts how much of a resource is in use. Each caller passes the limit that applies to it.
-struct WeightedSemaphore {
-    used: Mutex<u64>,
+/// Counts how many permits are in use. Each caller passes the limit that applies to it.
+struct Semaphore {
+    used: Mutex<usize>,
     changed: Condvar,
 }
 
-/// An amount of a resource, which is released when this is dropped.
-pub(crate) struct CapacityPermit {
-    semaphore: &'static WeightedSemaphore,
-    amount: u64,
-}
+/// A permit of a [`Semaphore`], which is released when this is dropped.
+pub(crate) struct CapacityPermit(&'static Semaphore);
 
-impl WeightedSemaphore {
+impl Semaphore {
     const fn new() -> Self {
         Self { used: Mutex::new(0), changed: Condvar::new() }
     }
 
-    /// Waits until `amount` fits within `limit`, or fails when `cancellation` ends the wait.
+    /// Waits until fewer than `limit` permits are in use, or fails when `cancellation` ends the wait.
     fn acquire(
         &'static self,
-        amount: u64,
-        limit: u64,
+        limit: usize,
         cancellation: &CancellationToken,
     ) -> Result<CapacityPermit> {
         let _wake_on_cancel = cancellation.on_cancel(|| {
@@ -88,67 +103,31 @@ impl WeightedSemaphore {
             self.changed.notify_all();
         });
         let mut used = self.used.lock();
-        while !fits(*used, amount, limit) {
+        while *used >= limit {
             cancellation.check()?;
             self.changed.wait(&mut used);
         }
-        *used += amount;
-        Ok(CapacityPermit { semaphore: self, amount })
+        *used += 1;
+        Ok(CapacityPermit(self))
     }
 
-    /// Waits up to `timeout` until `amount` fits within `limit`.
-    fn try_acquire(
-        &'static self,
-        amount: u64,
-        limit: u64,
-        timeout: Duration,
-    ) -> Option<CapacityPermit> {
+    /// Waits up to `timeout` until fewer than `limit` permits are in use.
+    fn try_acquire(&'static self, limit: usize, timeout: Duration) -> Option<CapacityPermit> {
         let mut used = self.used.lock();
-        self.changed.wait_while_for(&mut used, |used| !fits(*used, amount, limit), timeout);
-        if !fits(*used, amount, limit) {
+        self.changed.wait_while_for(&mut used, |used| *used >= limit, timeout);
+        if *used >= limit {
             return None;
         }
-        *used += amount;
-        Some(CapacityPermit { semaphore: self, amount })
+        *used += 1;
+        Some(CapacityPermit(self))
     }
-}
-
-/// Returns whether `amount` may be taken. An amount that exceeds the limit by itself is allowed
-/// when nothing else is in use, because its caller would otherwise wait for ever.
-fn fits(used: u64, amount: u64, limit: u64) -> bool {
-    used == 0 || used + amount <= limit
 }
 
 impl Drop for CapacityPermit {
     fn drop(&mut self) {
-        *self.semaphore.used.lock() -= self.amount;
-        self.semaphore.changed.notify_all();
+        *self.0.used.lock() -= 1;
+        self.0.changed.notify_all();
     }
-}
-
-fn available_memory_mib() -> u64 {
-    available_memory_from(|path| fs::read_to_string(path).unwrap_or_default())
-}
-
-/// Returns the MiB that the kernel could provide, within the limits of this process's control group
-/// and of all its ancestors. `read_file` returns an empty text for a missing file.
-fn available_memory_from(read_file: impl Fn(&str) -> String) -> u64 {
-    let meminfo = read_file("/proc/meminfo");
-    let available_kib = meminfo
-        .lines()
-        .find_map(|line| line.strip_prefix("MemAvailable:"))
-        .and_then(|value| value.split_whitespace().next()?.parse::<u64>().ok());
-    let mut available_mib = available_kib.map_or(u64::MAX, |kib| kib >> 10);
-
-    let cgroups = read_file("/proc/self/cgroup");
-    let own_cgroup = cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
-    for cgroup in Path::new(own_cgroup).ancestors() {
-        let limit = read_file(&format!("/sys/fs/cgroup{}/memory.max", cgroup.display()));
-        if let Ok(bytes) = limit.trim().parse::<u64>() {
-            available_mib = available_mib.min(bytes >> 20);
-        }
-    }
-    available_mib
 }
 
 #[cfg(test)]
@@ -158,20 +137,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn permits_add_up_to_the_limit_and_an_oversized_one_runs_alone() {
-        static SEMAPHORE: WeightedSemaphore = WeightedSemaphore::new();
-        let try_acquire = |amount| SEMAPHORE.try_acquire(amount, 10, Duration::ZERO);
-        let permits = [try_acquire(6).unwrap(), try_acquire(4).unwrap()];
-        assert!(try_acquire(1).is_none());
+    fn no_more_permits_than_the_limit_are_given_out() {
+        static SEMAPHORE: Semaphore = Semaphore::new();
+        let try_acquire = || SEMAPHORE.try_acquire(2, Duration::ZERO);
+        let permits = [try_acquire().unwrap(), try_acquire().unwrap()];
+        assert!(try_acquire().is_none());
         drop(permits);
-        let _oversized = try_acquire(50).unwrap();
-        assert!(try_acquire(1).is_none());
+        assert!(try_acquire().is_some());
     }
 
     #[test]
     fn releasing_a_permit_wakes_a_waiter() {
-        static SEMAPHORE: WeightedSemaphore = WeightedSemaphore::new();
-        let acquire = || SEMAPHORE.acquire(1, 1, &CancellationToken::new());
+        static SEMAPHORE: Semaphore = Semaphore::new();
+        let acquire = || SEMAPHORE.acquire(1, &CancellationToken::new());
         let permit = acquire().unwrap();
         let waiter = thread::spawn(acquire);
         drop(permit);
@@ -180,29 +158,13 @@ mod tests {
 
     #[test]
     fn cancellation_wakes_a_waiter() {
-        static SEMAPHORE: WeightedSemaphore = WeightedSemaphore::new();
+        static SEMAPHORE: Semaphore = Semaphore::new();
         let cancellation = CancellationToken::new();
-        let _permit = SEMAPHORE.acquire(1, 1, &cancellation).unwrap();
+        let _permit = SEMAPHORE.acquire(1, &cancellation).unwrap();
         thread::scope(|scope| {
-            let waiter = scope.spawn(|| SEMAPHORE.acquire(1, 1, &cancellation));
+            let waiter = scope.spawn(|| SEMAPHORE.acquire(1, &cancellation));
             cancellation.cancel();
             assert_eq!(waiter.join().unwrap().err().unwrap().kind, ErrorKind::Cancelled);
         });
-    }
-
-    #[test]
-    fn the_limit_of_a_parent_cgroup_counts() {
-        let read_file = |path: &str| {
-            let text = match path {
-                "/proc/meminfo" => "MemTotal: 9999999 kB\nMemAvailable:   4194304 kB\n",
-                "/proc/self/cgroup" => "0::/outer/inner\n",
-                "/sys/fs/cgroup/outer/inner/memory.max" => "max\n",
-                "/sys/fs/cgroup/outer/memory.max" => "1073741824\n",
-                _ => "",
-            };
-            text.to_owned()
-        };
-        assert_eq!(available_memory_from(read_file), 1024);
-        assert_eq!(available_memory_from(|_| String::new()), u64::MAX);
     }
 }

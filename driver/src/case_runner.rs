@@ -33,19 +33,24 @@ use crate::case_tree::SETUP_CASE;
 use crate::context::TestContext;
 use crate::deadline::timeout_error;
 use crate::flakiness;
+use crate::protocol::ScriptMode;
 use crate::results::ResultCollector;
+use crate::script::IdleScript;
 use crate::tasks::{BranchTask, CaseRun, ForkPoint};
 
 /// Runs the selected cases that have no cached result, and creates the test's output.
 pub(crate) fn run(context: &TestContext<'_>) -> Result<Verdict> {
-    let runner = CaseRunner {
+    let mut runner = CaseRunner {
         context,
         results: ResultCollector::new(context),
         queue: TaskQueue::default(),
         unreplayable_steps: Mutex::default(),
         has_skipped_task: AtomicBool::new(false),
+        spare_script: Mutex::default(),
+        runs_one_case: false,
     };
     let runs = runner.pending_runs()?;
+    runner.runs_one_case = runs.iter().filter(|run| run.case != SETUP_CASE).count() == 1;
     // The script of a test without cases is checked for mistakes (linted) by its only branch, which
     // saves starting Python twice.
     if !runs.is_empty() && (!context.tree.has_cases() || branch::lint(&runner, &runs)?) {
@@ -75,6 +80,10 @@ struct CaseRunner<'a> {
     /// Whether a task was dropped because the test's option `globalTimeout` had passed before it
     /// could start.
     has_skipped_task: AtomicBool,
+    /// A Python process that has been started ahead of need, for the next branch.
+    spare_script: Mutex<Option<IdleScript>>,
+    /// Whether all cases but one are cached or not selected.
+    runs_one_case: bool,
 }
 
 impl CaseRunner<'_> {
@@ -126,10 +135,6 @@ impl CaseRunner<'_> {
         thread::scope(|scope| {
             for _ in 0..worker_count {
                 scope.spawn(|| self.work());
-            }
-            // The back ends, such as QEMU, prepare their machines while the workers start Python.
-            for manifest in &context.manifests {
-                context.backends.for_machine(manifest).warm_up(manifest);
             }
         });
         Ok(())
@@ -185,6 +190,18 @@ impl CaseRunner<'_> {
     /// is a fault of the host, and ends all branches.
     fn work(&self) {
         self.queue.work(|task| branch::run(self, task), |error| self.context.job.abort(error));
+    }
+
+    /// Returns a Python process for a new branch, which is the spare process if that is suitable. With
+    /// `expects_forks`, a new spare is started for the branch after this one.
+    fn take_script(&self, mode: ScriptMode, expects_forks: bool) -> Result<IdleScript> {
+        let start = |mode| IdleScript::start(self.context, mode);
+        let mut spare = self.spare_script.lock();
+        let script = spare.take_if(|_| mode == ScriptMode::Run).map_or_else(|| start(mode), Ok)?;
+        if expects_forks && spare.is_none() {
+            *spare = Some(start(ScriptMode::Run)?);
+        }
+        Ok(script)
     }
 
     /// If a step of a case has failed, opens a prompt in the state before that step.

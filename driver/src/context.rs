@@ -18,7 +18,7 @@ use store_vmimage::{CacheKey, Manifest, Snapshot, SnapshotWriter};
 
 use crate::backends::Backends;
 use crate::binaries::MachineBinaries;
-use crate::capacity::{self, BranchPermit};
+use crate::capacity::{self, BranchPermit, ForkHistory, MemoryForecast};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
 use crate::settings::TestSettings;
@@ -53,6 +53,7 @@ pub(crate) struct TestContext<'a> {
     pub prepared_network: OnceLock<Snapshot>,
     /// When the first branch was allowed to start. The global timeout counts from then.
     pub started_at: OnceLock<Instant>,
+    pub fork_history: Arc<ForkHistory>,
 }
 
 impl TestContext<'_> {
@@ -114,17 +115,39 @@ impl TestContext<'_> {
     }
 
     /// Waits until the limit of `--jobs` and the host's memory allow one more branch to run.
-    pub(crate) fn wait_for_capacity(&self) -> Result<BranchPermit> {
-        let memory_mib =
-            self.manifests.iter().map(|manifest| capacity::memory_needed(manifest)).sum();
+    /// `is_fork` says whether that branch starts from a snapshot of another branch.
+    pub(crate) fn wait_for_capacity(&self, is_fork: bool) -> Result<BranchPermit> {
+        let limit_mib =
+            self.manifests.iter().map(|manifest| capacity::memory_limit(manifest)).sum();
+        let history = if is_fork { Some(self.fork_history.clone()) } else { None };
+        let forecast = MemoryForecast::new(limit_mib, history);
+        let on_long_wait = |mib| {
+            self.show(&format!(
+                "waiting for {mib} MiB of memory, which other running machines use or may need"
+            ));
+        };
         // A client of `store forks` may need several copies of the network at once. It would wait
         // for ever if `--jobs` allowed fewer.
         let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
-        let permit = capacity::acquire_branch(memory_mib, jobs, self.job.cancellation())
-            // The `BuildJob` knows whether an interrupt or a host fault has ended the wait.
-            .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
+        let permit = capacity::acquire_branch(
+            self.job.store,
+            forecast,
+            jobs,
+            self.job.cancellation(),
+            on_long_wait,
+        )
+        // The `BuildJob` knows whether an interrupt or a host fault has ended the wait.
+        .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
         self.started_at.get_or_init(Instant::now);
         Ok(permit)
+    }
+
+    /// Starts the process of each machine ahead of need, for the next time that the machine is restored
+    /// from a snapshot.
+    pub(crate) fn start_spare_machines(&self) {
+        for manifest in &self.manifests {
+            self.backends.for_machine(manifest).start_spare(manifest);
+        }
     }
 
     /// Returns the time since the first branch started.

@@ -25,7 +25,7 @@ use crate::logs::BranchLog;
 use crate::network::{TestNetwork, diagnosis, reporting, snapshot};
 use crate::protocol::ScriptMode;
 use crate::report::ScriptFailure;
-use crate::script::ScriptProcess;
+use crate::script::IdleScript;
 use crate::settings::ForkServerSettings;
 use crate::{case_runner, flakiness, server};
 
@@ -53,6 +53,7 @@ pub(crate) fn run(context: &TestContext<'_>, settings: &ForkServerSettings) -> R
         prepared = context.prepared_network.get().cloned();
     }
     drop(lock);
+    context.start_spare_machines();
 
     (settings.on_ready)(context.manifests.iter().map(|manifest| &*manifest.name).collect());
     let prepared = prepared.as_ref();
@@ -83,12 +84,13 @@ fn serve_client(
 ) -> Result<Option<String>> {
     socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set up a socket")?;
     socket.set_write_timeout(Some(CLIENT_WRITE_TIMEOUT)).context("set up a socket")?;
-    let _permit = context.wait_for_capacity()?;
+    let permit = context.wait_for_capacity(prepared.is_some())?;
     files::create_directory(directory)?;
     let label = format!("{}#{fork_number}", context.label);
     let log =
         BranchLog::new(context.job.progress.clone(), &label, directory, context.settings.verbose);
-    let network = TestNetwork::new(context, &log)?;
+    let mut network = TestNetwork::new(context, &log, Some(&permit))?;
+    network.expects_forks = true;
     // A test tool has its own timeouts, and a person may be debugging.
     network.watchdog.clear_failure_and_timeouts();
     let preparation = match prepared {
@@ -143,7 +145,7 @@ fn restore_network(network: &TestNetwork<'_>, prepared: &Snapshot) -> Result<()>
 /// Prepares the network of one fork by running `testScript` again. This is for machines of which
 /// no snapshot could be taken, such as containers.
 fn run_test_script(network: &TestNetwork<'_>) -> Result<()> {
-    let script = ScriptProcess::start(network.context, ScriptMode::Run, network.log)?;
+    let script = IdleScript::start(network.context, ScriptMode::Run)?.attach(network.log)?;
     let end = script.serve(network, &[], None, &mut |_| Ok(Value::Null));
     script.stop();
     // The end of a script marks its network as failed, to end all waits. The client has yet to use

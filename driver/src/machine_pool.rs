@@ -73,7 +73,8 @@ impl<'a> MachinePool<'a> {
     /// earlier call must have been dropped, because both would write to the same logs.
     pub fn start(&'a self, from: Option<&PoolSnapshot>) -> Result<RunningMachines<'a>> {
         self.log.clear()?;
-        let network = TestNetwork::new(&self.context, &self.log)?;
+        let mut network = TestNetwork::new(&self.context, &self.log, None)?;
+        network.expects_forks = true;
         network.watchdog.clear_failure_and_timeouts();
         match from {
             Some(PoolSnapshot(saved)) => snapshot::restore(&network, saved)?.resume(&network)?,
@@ -120,10 +121,7 @@ impl RunningMachines<'_> {
         let network = &self.0;
         let writer = SnapshotWriter::new(network.context.job.store)?;
         network.clear_logs()?;
-        snapshot::save(network, &writer)?;
-        let saved = network.context.add_snapshot(writer, "step", None)?;
-        snapshot::use_as_base(network, &saved);
-        Ok(PoolSnapshot(saved))
+        snapshot::save(network, writer, None).map(PoolSnapshot)
     }
 }
 

@@ -35,6 +35,7 @@ use store_vmimage::MachineImage;
 
 use self::agent::NodeAgent;
 use self::watchdog::NetworkWatchdog;
+use crate::capacity::BranchPermit;
 use crate::change_signal::ChangeSignal;
 use crate::clock::NetworkClock;
 use crate::context::TestContext;
@@ -57,12 +58,19 @@ pub(crate) struct TestNetwork<'a> {
     /// Whether the script may have changed a machine, such as by running a command. It is `false`
     /// while the script has only started machines and waited for them.
     pub has_run_commands: AtomicBool,
+    /// Whether another copy of this network is going to be started. If so, the process for each machine of
+    /// that copy is started ahead of need.
+    pub expects_forks: bool,
     clock: Arc<NetworkClock>,
 }
 
 impl<'a> TestNetwork<'a> {
-    /// Creates the network with all machines off.
-    pub(crate) fn new(context: &'a TestContext<'a>, log: &'a BranchLog) -> Result<Self> {
+    /// Creates the network with all machines off. The memory that they use is reported to `permit`.
+    pub(crate) fn new(
+        context: &'a TestContext<'a>,
+        log: &'a BranchLog,
+        permit: Option<&'a BranchPermit>,
+    ) -> Result<Self> {
         let switch = Switch::default();
         let clock = Arc::new(NetworkClock::from_host());
         let changes = ChangeSignal::default();
@@ -85,12 +93,20 @@ impl<'a> TestNetwork<'a> {
         Ok(Self {
             context,
             log,
-            watchdog: NetworkWatchdog::new(context, log, nodes.clone(), timeline.clone(), changes),
+            watchdog: NetworkWatchdog::new(
+                context,
+                log,
+                nodes.clone(),
+                timeline.clone(),
+                changes,
+                permit,
+            ),
             nodes,
             switch,
             port_forwards: PortForwards::default(),
             timeline,
             has_run_commands: AtomicBool::new(false),
+            expects_forks: false,
             clock,
         })
     }
@@ -122,6 +138,7 @@ impl<'a> TestNetwork<'a> {
 
     /// Kills all machines, and completes the pcap files.
     pub(crate) fn stop(&self) -> Result<()> {
+        self.watchdog.measure_memory();
         thread::scope(|scope| {
             for node in &self.nodes {
                 scope.spawn(|| node.kill());
@@ -147,7 +164,12 @@ impl<'a> TestNetwork<'a> {
             machine_id: node.machine_id,
             observer: node.log.clone(),
         };
-        Ok(Arc::from(self.context.backends.for_machine(&node.manifest).launch(launch)?))
+        let backend = self.context.backends.for_machine(&node.manifest);
+        let machine = backend.launch(launch)?;
+        if self.expects_forks {
+            backend.start_spare(&node.manifest);
+        }
+        Ok(Arc::from(machine))
     }
 }
 

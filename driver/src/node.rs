@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use store_core::{Error, ErrorCategory, Result};
 use store_machine::{Disks, Machine, MachineId, StopReason};
-use store_vmimage::{MachineImage, Manifest};
+use store_vmimage::Manifest;
 
 use crate::logs::{BranchLog, MachineLog};
 use crate::watches::WatchEnd;
@@ -46,10 +46,6 @@ pub(crate) struct NetworkNodeState {
     /// `None` until the machine is first started. The disks outlast its boots.
     #[serde(skip)]
     pub disks: Option<Arc<Disks>>,
-    /// The saved RAM and disks that the machine was last restored from or saved to. The next image
-    /// stores only the differences from it.
-    #[serde(skip)]
-    pub base_image: Option<MachineImage>,
     /// Whether a boot has completed, and has so set up the users and the files on the machine's
     /// disk.
     pub has_booted_before: bool,

@@ -9,7 +9,7 @@
 //! with the recorded answers. That rebuilds its variables without touching the machines.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
@@ -47,6 +47,16 @@ const MAX_LINE_BYTES: u64 = 1 << 20;
 /// How long to wait for the exit status of a Python that has closed its socket too early.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A Python process that has been started, and that no branch of the test is using yet.
+pub(crate) struct IdleScript {
+    mode: ScriptMode,
+    /// The thread that sets up the sandbox. Its result is dropped with this value, which kills Python.
+    starter: JoinHandle<Result<(SandboxProcess, Option<TerminalAttachment>)>>,
+    connection: UnixStream,
+    output: PipeReader,
+    scratch: ScratchDirectory,
+}
+
 /// A Python process that runs a test's script.
 pub(crate) struct ScriptProcess {
     mode: ScriptMode,
@@ -61,18 +71,14 @@ pub(crate) struct ScriptProcess {
     scratch: ScratchDirectory,
 }
 
-impl ScriptProcess {
-    /// Starts Python, which then waits for [`Self::serve`]. Python can read the store objects whose
-    /// paths occur in the script.
-    pub(crate) fn start(
-        context: &TestContext<'_>,
-        mode: ScriptMode,
-        log: &BranchLog,
-    ) -> Result<Self> {
+impl IdleScript {
+    /// Starts Python in the background. Python then waits for [`ScriptProcess::serve`]. It can read the
+    /// store objects whose paths occur in the script.
+    pub(crate) fn start(context: &TestContext<'_>, mode: ScriptMode) -> Result<Self> {
         let job = context.job;
         let (connection, script_connection) = UnixStream::pair().context("create a socket")?;
         connection.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("create a socket")?;
-        let (output_reader, output_writer) = io::pipe().context("create a pipe")?;
+        let (output, output_writer) = io::pipe().context("create a pipe")?;
         let scratch = job.store.scratch()?;
 
         let mut sandbox = python::client_sandbox(context)?;
@@ -100,24 +106,34 @@ impl ScriptProcess {
             sandbox.mount(object.to_string(), Mount::ReadOnly(job.store.real_path(&object)));
         }
 
-        let (process, terminal) = if matches!(mode, ScriptMode::Run | ScriptMode::Check) {
-            (sandbox.spawn().map_err(sandbox_error)?, None)
-        } else {
+        let starter = thread::spawn(move || {
+            if matches!(mode, ScriptMode::Run | ScriptMode::Check) {
+                return Ok((sandbox.spawn().map_err(sandbox_error)?, None));
+            }
             sandbox.env("TERM", std::env::var_os("TERM").unwrap_or("dumb".into()));
             let (process, terminal) =
                 sandbox.spawn_attached(TERMINAL_FDS).map_err(sandbox_error)?;
-            (process, Some(terminal))
-        };
+            Ok((process, Some(terminal)))
+        });
+        Ok(Self { mode, starter, connection, output, scratch })
+    }
+
+    /// Gives the process to the branch that has this log.
+    pub(crate) fn attach(self, log: &BranchLog) -> Result<ScriptProcess> {
+        let Self { mode, starter, connection, output, scratch } = self;
+        let (process, terminal) = starter.join().expect("starting a sandbox does not panic")?;
         let log_file = log.open_file("script.log")?;
-        let output = DrainableReader::new(output_reader);
+        let output = DrainableReader::new(output);
         let output_thread = thread::spawn({
             let output = output.clone();
             let log = log.clone();
             move || log_output(output, log_file, &log)
         });
-        Ok(Self { mode, process, terminal, connection, output_thread, output, scratch })
+        Ok(ScriptProcess { mode, process, terminal, connection, output_thread, output, scratch })
     }
+}
 
+impl ScriptProcess {
     /// Answers the script's calls until the script ends.
     ///
     /// Python first looks for mistakes in each step of `lint_steps` and the steps before it,

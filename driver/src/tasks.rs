@@ -63,6 +63,16 @@ pub(crate) fn continuations(tree: &CaseTree, runs: &[CaseRun], step: usize) -> V
     groups.map(|((attempt, next_step), runs)| Continuation { attempt, next_step, runs }).collect()
 }
 
+/// Returns whether `runs` part ways at some step, so that one branch cannot carry out all of them.
+pub(crate) fn needs_several_branches(tree: &CaseTree, runs: &[CaseRun]) -> bool {
+    let Some(longest) = runs.iter().max_by_key(|run| tree.steps_of(run.case).len()) else {
+        return false;
+    };
+    let path = tree.steps_of(longest.case);
+    runs.iter()
+        .any(|run| run.attempt != longest.attempt || !path.starts_with(tree.steps_of(run.case)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -79,5 +89,8 @@ mod tests {
             Continuation { attempt: 1, next_step: 2, runs: vec![run(1, 1)] },
         ];
         assert_eq!(continuations(&tree, &runs, 1), expected);
+        assert!(!needs_several_branches(&tree, &[run(0, 0), run(1, 0), run(3, 0), run(4, 0)]));
+        assert!(needs_several_branches(&tree, &[run(2, 0), run(3, 0)]));
+        assert!(needs_several_branches(&tree, &[run(1, 0), run(1, 1)]));
     }
 }

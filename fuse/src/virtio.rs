@@ -1,118 +1,111 @@
-//! Serves a view to a guest over virtio-fs, as a vhost-user back end on threads of this process. A
+//! Serves a view to a guest over virtio-fs, as a vhost-user back end on a thread of this process. A
 //! *view* is a read-only file system that shows a chosen set of store objects.
 //!
-//! This file manages the connection to QEMU. `socket` and `relay` carry QEMU's control messages,
-//! `device` and `ring` process the virtqueues, and `request` and `reply` handle the FUSE requests
-//! in them.
+//! This file runs that thread. `device` handles QEMU's control messages, `memory` reaches the
+//! guest's RAM, `queue` takes requests from a virtqueue in that RAM, and `request` and `reply`
+//! handle the FUSE protocol.
 
 mod device;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod relay;
+mod memory;
+mod queue;
 mod reply;
 mod request;
-mod ring;
-mod socket;
 
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use store_core::{Context, Error, Result};
+use vhost::vhost_user::{self, BackendReqHandler};
 
-use self::device::DeviceDaemon;
-use self::socket::ListeningSocket;
+use self::device::FsDevice;
 use crate::FileSystemView;
 
-/// A virtio-fs server for one guest. It accepts one vhost-user connection from QEMU on a Unix
-/// socket.
-///
-/// Dropping the server stops its threads, unmaps the guest's memory and removes the socket, whether
-/// or not QEMU has connected or is still running.
+/// A virtio-fs server for one guest. Dropping the server stops its thread, whether or not QEMU is
+/// still running.
 pub struct VirtioFs {
-    shared: Arc<VirtioFsState>,
+    view: Arc<FileSystemView>,
+    socket: Arc<UnixStream>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// The state that a [`VirtioFs`] shares with its thread.
-struct VirtioFsState {
-    view: Arc<FileSystemView>,
-    socket: ListeningSocket,
-    connection: Mutex<ConnectionState>,
-}
-
-enum ConnectionState {
-    Listening,
-    Connected(Arc<UnixStream>),
-    /// The [`VirtioFs`] has been dropped.
-    Dropped,
-}
-
 impl VirtioFs {
-    /// Starts serving `view` at the path `socket`. QEMU can connect as soon as this returns.
-    pub fn serve(view: FileSystemView, socket: &Path) -> Result<Self> {
+    /// Starts serving `view` to the QEMU at the other end of the vhost-user connection `socket`.
+    ///
+    /// `qemu_memory` is that process's `/proc/PID/mem`, open for reading and writing. QEMU's device
+    /// must have the option `packed=on`.
+    pub fn serve(view: FileSystemView, socket: UnixStream, qemu_memory: File) -> Result<Self> {
         let view = Arc::new(view);
-        let socket = ListeningSocket::listen(socket)?;
-        let daemon = DeviceDaemon::new(view.clone())?;
-        let shared = Arc::new(VirtioFsState {
-            view,
-            socket,
-            connection: Mutex::new(ConnectionState::Listening),
-        });
+        let socket = Arc::new(socket);
+        let device = FsDevice::new(view.clone(), qemu_memory);
         let thread = thread::Builder::new().name("virtio-fs".into()).spawn({
-            let shared = shared.clone();
-            move || shared.run(daemon)
+            let view = view.clone();
+            let socket = socket.clone();
+            move || {
+                if let Err(error) = serve_connection(device, &socket) {
+                    view.record_error(error);
+                }
+                let _ = socket.shutdown(Shutdown::Both);
+            }
         });
-        Ok(Self { shared, thread: Some(thread.context("start the exporter")?) })
+        Ok(Self { view, socket, thread: Some(thread.context("start the exporter")?) })
     }
 
     /// Returns the first error on the host's side, such as a file that is missing from the store or
     /// a VM snapshot that does not match the view. The guest and QEMU learn only that something
     /// failed.
     pub fn first_error(&self) -> Option<Error> {
-        self.shared.view.first_error()
+        self.view.first_error()
     }
 }
 
 impl Drop for VirtioFs {
     fn drop(&mut self) {
-        let connection =
-            std::mem::replace(&mut *self.shared.connection.lock(), ConnectionState::Dropped);
-        self.shared.socket.shut_down();
-        if let ConnectionState::Connected(qemu) = connection {
-            let _ = qemu.shutdown(Shutdown::Both);
-        }
+        let _ = self.socket.shutdown(Shutdown::Both);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
     }
 }
 
-impl VirtioFsState {
-    fn run(&self, daemon: DeviceDaemon) {
-        if let Err(error) = self.serve_connection(daemon) {
-            self.view.record_error(error);
-        }
-        self.socket.shut_down();
-        if let ConnectionState::Connected(qemu) = &*self.connection.lock() {
-            let _ = qemu.shutdown(Shutdown::Both);
-        }
-    }
+/// Handles QEMU's messages and the guest's requests until the connection ends.
+///
+/// One thread does both. So when QEMU stops a queue for a snapshot, no request has been taken from
+/// that queue without being answered.
+fn serve_connection(device: FsDevice, socket: &UnixStream) -> Result<()> {
+    use vhost_user::Error::{Disconnected, PartialMessage, SocketBroken};
 
-    /// Accepts QEMU's connection, and relays it to `daemon` until either side disconnects.
-    fn serve_connection(&self, mut daemon: DeviceDaemon) -> Result<()> {
-        let qemu = Arc::new(self.socket.accept().context("accept QEMU's connection")?);
-        match &mut *self.connection.lock() {
-            ConnectionState::Dropped => return Ok(()),
-            connection => *connection = ConnectionState::Connected(qemu.clone()),
+    // The `vhost` library asks for a mutex, although no other thread uses the device.
+    let device = Arc::new(Mutex::new(device));
+    let lock_device = || device.lock().expect("only this thread locks the device");
+    let connection = socket.try_clone().context("copy a socket")?;
+    let mut messages = BackendReqHandler::from_stream(connection, device.clone());
+    loop {
+        if wait_for_work(&mut lock_device(), socket)? {
+            match messages.handle_request() {
+                Ok(()) => {}
+                Err(Disconnected | PartialMessage | SocketBroken(_)) => return Ok(()),
+                Err(cause) => return Err(cause.to_string()).context("serve virtio-fs"),
+            }
         }
-        let backend = daemon.connect(&self.socket)?;
-        self.socket.shut_down();
-        let relay_result = relay::run(&qemu, &backend).context("start the exporter");
-        drop(backend);
-        daemon.wait().and(relay_result)
+        lock_device().answer_requests();
     }
+}
+
+/// Waits until a queue may have requests or QEMU has sent a message. Returns whether QEMU has sent
+/// a message.
+fn wait_for_work(device: &mut FsDevice, socket: &UnixStream) -> Result<bool> {
+    let timeout = device.may_have_requests().then_some(Timespec::default());
+    let mut watched = vec![PollFd::new(socket, PollFlags::IN)];
+    watched.extend(device.kick_events().map(|kick| PollFd::new(kick, PollFlags::IN)));
+    retry_on_intr(|| poll(&mut watched, timeout.as_ref())).context("serve virtio-fs")?;
+    let is_ready: Vec<_> = watched.iter().map(|file| !file.revents().is_empty()).collect();
+    device.receive_kicks(&is_ready[1..]);
+    Ok(is_ready[0])
 }

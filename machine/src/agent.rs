@@ -12,13 +12,13 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 use store_agent::{AgentCommand, AgentRequest, Event, MAX_CHUNK_SIZE, Stream};
@@ -38,7 +38,8 @@ pub struct AgentClient {
     /// The queue of the writing thread.
     requests: Sender<AgentRequest>,
     shared: Arc<AgentClientState>,
-    next_id: AtomicU32,
+    /// The ID of the next request. The lock is held until that request has been queued.
+    next_id: Mutex<u32>,
 }
 
 /// The state that the client shares with its two threads.
@@ -160,9 +161,20 @@ impl AgentClient {
             undelivered: peek(guest_end).context("read the requests to an agent")?,
             unread: self.shared.unread.lock().clone(),
             has_greeted: self.has_greeted(),
-            next_id: self.next_id.load(Ordering::Relaxed),
+            next_id: self.next_request_id(),
             open: self.shared.calls.lock().keys().copied().collect(),
         })
+    }
+
+    pub(crate) fn next_request_id(&self) -> u32 {
+        *self.next_id.lock()
+    }
+
+    /// Blocks new requests until the result is dropped. Returns `None` instead if a request has been sent
+    /// since [`Self::next_request_id`] returned `expected_id`.
+    pub(crate) fn hold_requests(&self, expected_id: u32) -> Option<MutexGuard<'_, u32>> {
+        let next_id = self.next_id.lock();
+        (*next_id == expected_id).then_some(next_id)
     }
 
     /// Waits until the observer has received everything that a stopped or frozen machine has sent.
@@ -182,15 +194,13 @@ impl AgentClient {
     /// Sends a request, whose replies can be read from the result.
     pub fn call(&self, command: AgentCommand) -> PendingRequest<'_> {
         let (sender, replies) = mpsc::sync_channel(REPLY_BACKLOG);
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.shared.calls.lock().insert(id, sender);
-        self.send(id, command);
+        let id = self.send(command, Some(sender));
         PendingRequest { agent: self, id, replies }
     }
 
     /// Sends a request and discards its replies.
     pub fn send_without_reply(&self, command: AgentCommand) {
-        self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
+        self.send(command, None);
     }
 
     /// Returns how the protocol was broken, if it was. A connection that has only closed because
@@ -199,10 +209,18 @@ impl AgentClient {
         self.shared.fault.get().map(String::as_str)
     }
 
-    fn send(&self, id: u32, command: AgentCommand) {
+    /// Queues a request whose replies go to `replies`, and returns the request's ID.
+    fn send(&self, command: AgentCommand, replies: Option<SyncSender<Option<AgentReply>>>) -> u32 {
+        let mut next_id = self.next_id.lock();
+        let id = *next_id;
+        *next_id = id.wrapping_add(1);
+        if let Some(replies) = replies {
+            self.shared.calls.lock().insert(id, replies);
+        }
         self.shared.unsent.fetch_add(1, Ordering::SeqCst);
         // The send fails if the machine has stopped, which `Machine::ended` reports.
         let _ = self.requests.send(AgentRequest { id, command });
+        id
     }
 }
 
@@ -325,7 +343,8 @@ impl PendingRequest<'_> {
 
 impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
-        if self.agent.shared.calls.lock().remove(&self.id).is_some() {
+        let was_pending = self.agent.shared.calls.lock().remove(&self.id).is_some();
+        if was_pending {
             self.agent.send_without_reply(AgentCommand::Cancel(self.id));
         }
     }

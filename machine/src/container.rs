@@ -17,7 +17,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::process::{Resource, Rlimit};
 use store_agent::container::{ContainerSpec, FileMetadata, SupervisorRequest};
 use store_core::{Context, Error, Result, Store, StorePath};
 use store_vmimage::{MachineImage, Manifest};
@@ -26,7 +25,7 @@ use self::host::UserMapping;
 pub use self::host::{container_host, describe_containers};
 use self::running::Container;
 pub(crate) use self::supervisor::SupervisorClient;
-use crate::{Backend, Disks, LaunchOptions, Machine};
+use crate::{Backend, Disks, LaunchOptions, Machine, raise_open_file_limit};
 
 /// The container back end, prepared for the machines of one test.
 pub struct Containers {
@@ -66,16 +65,13 @@ impl Containers {
                 unpacked.insert(root.clone(), unpack(root, users.owner())?);
             }
         }
-        // Each container takes about a dozen file descriptors, and a test may have hundreds of
-        // containers.
-        let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
-        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        raise_open_file_limit();
         Ok(Self { store, program: sealed_memfd(agent).context("load the agent")?, users, unpacked })
     }
 }
 
 impl Backend for Containers {
-    fn warm_up(&self, _manifest: &Manifest) {}
+    fn start_spare(&self, _manifest: &Arc<Manifest>) {}
 
     fn prepare(&self, manifest: &Manifest, _from: Option<&MachineImage>) -> Result<Disks> {
         let UnpackedRootfs { directory: rootfs, metadata } = &self.unpacked[&manifest.rootfs];
@@ -94,8 +90,8 @@ impl Backend for Containers {
             cgroup,
         }))?;
         Ok(Disks {
-            directory: self.store.scratch()?,
-            files: Vec::new(),
+            disks: Vec::new(),
+            _directory: self.store.scratch()?,
             supervisor: Some(supervisor),
         })
     }

@@ -3,12 +3,17 @@
 //! A snapshot holds one *image* for each machine: the contents of that machine's disks and RAM. A
 //! machine is *frozen* while it is paused for a snapshot.
 
-use std::fs::File;
+mod nbd;
+mod overlay;
+
+use std::sync::Arc;
 
 use serde_bytes::ByteBuf;
-use store_core::{Context, Result, ScratchDirectory};
+use store_core::{Result, ScratchDirectory, Store};
 use store_vmimage::{MachineImage, SnapshotWriter};
 
+pub(crate) use self::nbd::NbdServer;
+pub(crate) use self::overlay::OverlayDisk;
 use crate::Machine;
 use crate::container::SupervisorClient;
 
@@ -18,42 +23,51 @@ const DEVICE_STATE: &str = "devices";
 
 /// The disks of one machine. They outlive the machine's boots.
 pub struct Disks {
-    /// The temporary directory that holds the disk files, and which QEMU may write to.
-    pub(crate) directory: ScratchDirectory,
-    /// The disk files. They are opened before QEMU runs, because QEMU could replace them with
-    /// symbolic links to the host's files.
-    pub(crate) files: Vec<File>,
-    /// A container has no disk files. Its disk is a tmpfs, which cannot be saved. The container's
-    /// supervisor, a separate process on the host, keeps that tmpfs mounted.
+    pub(crate) disks: Vec<Arc<OverlayDisk>>,
+    /// The temporary directory that holds what the machine has written to its disks.
+    pub(crate) _directory: ScratchDirectory,
+    /// A container has none of the disks above. Its disk is a tmpfs, which cannot be saved. The
+    /// container's supervisor, a separate process on the host, keeps that tmpfs mounted.
     pub(crate) supervisor: Option<SupervisorClient>,
 }
 
 impl Disks {
     /// Adds the image `name` to a snapshot. The image holds the disks and, if the machine is
-    /// running, its RAM and the state of its devices. A running `machine` must be frozen. The image
-    /// may share data with `base`, the image that the machine was last restored from or saved to.
+    /// running, its RAM and the state of its devices. A running `machine` must be frozen.
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,
         writer: &SnapshotWriter<'_>,
         name: &str,
-        base: Option<&MachineImage>,
     ) -> Result<()> {
+        let mut ram = None;
         if let Some(machine) = machine {
             writer.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
+            ram = Some(machine.changed_ram()?);
         }
-        writer.add_image(name, &self.volumes(machine)?, base)
+        writer.add_image(name, self.disks.iter().map(|disk| disk.changes()).collect(), ram)
+    }
+
+    /// Makes a machine share its disks and its RAM with the `image` that [`Self::save`] has just made
+    /// of it, and so with its forks. The next image then holds only what changes from now on. A running
+    /// `machine` must have stayed frozen since it was saved.
+    pub fn rebase(
+        &self,
+        machine: Option<&dyn Machine>,
+        store: &Store,
+        image: &MachineImage,
+    ) -> Result<()> {
+        for (disk, volume) in self.disks.iter().zip(image.open_disks(store)?) {
+            disk.rebase(volume);
+        }
+        machine.map_or(Ok(()), |machine| machine.rebase_ram(image.open_ram(store)?))
     }
 
     /// Returns how many bytes [`Self::save`] would have to read.
-    pub fn footprint(&self, machine: Option<&dyn Machine>) -> u64 {
-        self.volumes(machine).map_or(0, |volumes| store_vmimage::allocated_bytes(&volumes))
-    }
-
-    /// Returns the files that make up an image: the disks, and then the RAM.
-    fn volumes(&self, machine: Option<&dyn Machine>) -> Result<Vec<File>> {
-        let files = self.files.iter().chain(machine.and_then(Machine::ram));
-        files.map(|file| file.try_clone().context("save a machine")).collect()
+    pub fn changed_bytes(&self, machine: Option<&dyn Machine>) -> u64 {
+        let ram = machine.and_then(|machine| machine.changed_ram().ok());
+        let volumes = self.disks.iter().map(|disk| disk.changes()).chain(ram);
+        volumes.map(|volume| volume.changed_bytes()).sum()
     }
 }
 

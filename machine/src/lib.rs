@@ -13,7 +13,6 @@ mod drain;
 mod qemu;
 mod switch;
 
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,10 +23,11 @@ pub use drain::DrainableReader;
 pub use qemu::{
     Accelerator, AcceleratorChoice, Qemu, Trial, TrialFailure, open_kvm, renew_kvm_verdict,
 };
+use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use store_agent::{AgentCommand, JournalEntry};
 use store_core::{Context, Error, Result};
-use store_vmimage::{MachineImage, Manifest};
+use store_vmimage::{ChangedVolume, MachineImage, Manifest, Volume};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
 pub use switch::{Fault, InFlight, MachineId, Packet, PacketFilter, Switch, SwitchSnapshot};
@@ -38,9 +38,9 @@ const AGENT_LOSS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A way of running machines.
 pub trait Backend: Send + Sync {
-    /// Does part of the work of [`Self::launch`] in advance. Errors are ignored, because `launch`
-    /// will report the same errors.
-    fn warm_up(&self, manifest: &Manifest);
+    /// Starts, in the background, the process that the next [`Self::launch`] of this machine from a
+    /// snapshot will use, unless one is waiting already. If that fails, `launch` tries again.
+    fn start_spare(&self, manifest: &Arc<Manifest>);
 
     /// Creates a machine's disks, either empty or from a snapshot's image.
     fn prepare(&self, manifest: &Manifest, from: Option<&MachineImage>) -> Result<Disks>;
@@ -87,8 +87,16 @@ pub trait Machine: Send + Sync {
     /// machine must be unfrozen before this is called again.
     fn capture(&self) -> Result<Vec<u8>>;
 
-    /// Returns the file that holds a guest's RAM. A container has none.
-    fn ram(&self) -> Option<&File>;
+    /// Finds the pages of a guest's RAM that have changed since the guest was restored or rebased.
+    fn changed_ram(&self) -> Result<ChangedVolume<'_>>;
+
+    /// Frees the pages that a guest has changed, and lets it share those of `saved` instead. `saved` must
+    /// be the guest's RAM in a snapshot, and the guest must have stayed frozen since that was taken.
+    fn rebase_ram(&self, saved: Volume) -> Result<()>;
+
+    /// Returns the bytes of the host's memory that a guest uses and does not share. A container is not
+    /// measured, and returns 0.
+    fn private_memory(&self) -> u64;
 
     /// Connects or disconnects the first network interface.
     fn set_link(&self, up: bool) -> Result<()>;
@@ -165,6 +173,13 @@ pub fn reseed() -> Result<AgentCommand> {
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::rand::getrandom(&mut entropy, flags).context("get random bytes")?;
     Ok(AgentCommand::Reseed(entropy))
+}
+
+/// Lets this process open as many files as the system allows. Each machine takes up to a few dozen
+/// file descriptors, and a process may run hundreds of machines.
+fn raise_open_file_limit() {
+    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 /// Converts a sandbox's error into a host error, keeping its hint.

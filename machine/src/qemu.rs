@@ -11,43 +11,47 @@ mod guest;
 mod keys;
 mod migration;
 mod output_file;
+mod process;
 mod qmp;
+mod ram;
 mod trial;
 mod tsc;
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::RawFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
-use rustix::fs::MemfdFlags;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Error, Result, ScratchDirectory, Store, StorePath, files};
-use store_fuse::{Exporter, VirtioFs};
-use store_sandbox::{Mount, Sandbox, SandboxRootfs};
-use store_vmimage::{Hardware, MachineImage, Manifest};
+use store_core::{Context, Error, Result, ScratchDirectory, Store, StorePath};
+use store_fuse::Exporter;
+use store_sandbox::Mount;
+use store_vmimage::{MachineImage, Manifest, Volume};
 
 pub use self::accelerator::{AcceleratorChoice, open_kvm, renew_kvm_verdict};
-use self::arguments::{
-    AGENT_FD, BOOT_DIR, FIRST_PORT_FD, MACHINE_DIR, MONITOR_FD, RAM_FD, VIRTIOFS_SOCKET,
-};
-use self::guest::{GuestStorage, QemuGuest, QemuHandles};
+use self::arguments::MACHINE_DIR;
+use self::guest::QemuGuest;
 use self::migration::SavedMachine;
+use self::process::{
+    QemuConnections, QemuLauncher, QemuProcess, StartMode, attach_disks, disk_sizes,
+};
 pub use self::trial::{Trial, TrialFailure};
-use crate::{Backend, Disks, LaunchOptions, Machine, disks, sandbox_error};
+use crate::disks::OverlayDisk;
+use crate::{Backend, Disks, LaunchOptions, Machine, disks, raise_open_file_limit, sandbox_error};
 
-/// The QEMU back end.
+/// The QEMU back end, for the guests of one test.
 pub struct Qemu {
-    store: Arc<Store>,
-    /// The file system server that gives guests their files.
-    exporter: Arc<Exporter>,
-    /// A root file system with Debian's QEMU and e2fsprogs, in which these programs run.
-    tools: PathBuf,
-    accelerator: Accelerator,
+    launcher: QemuLauncher,
+    /// A *spare* is a QEMU process that has been started ahead of need, and waits for a snapshot. Each
+    /// machine, identified by its name, has at most one.
+    spares: Mutex<HashMap<String, SpareThread>>,
 }
+
+/// The thread that starts a spare.
+type SpareThread = JoinHandle<Result<(QemuProcess, QemuConnections)>>;
 
 /// How QEMU executes a guest's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,150 +73,137 @@ impl Qemu {
     ) -> Result<(Self, AcceleratorChoice)> {
         let trial = Trial { store: &store, tools: &tools, boot_image };
         let choice = accelerator::choose(&trial, requested)?;
-        Ok((Self { store, exporter, tools, accelerator: choice.accelerator }, choice))
+        raise_open_file_limit();
+        let launcher = QemuLauncher { store, exporter, tools, accelerator: choice.accelerator };
+        Ok((Self::with_launcher(launcher), choice))
     }
 
     /// Identifies the QEMU build and the processor. A snapshot can be restored only with the same
     /// fingerprint.
     pub fn fingerprint(&self) -> String {
-        let tools = self.tools.file_name().unwrap_or_default().display();
-        format!("{tools} {}", accelerator::processor(&self.store, self.accelerator))
+        let QemuLauncher { store, tools, accelerator, .. } = &self.launcher;
+        let tools = tools.file_name().unwrap_or_default().display();
+        format!("{tools} {}", accelerator::processor(store, *accelerator))
     }
 
-    /// Prepares QEMU's sandbox with the devices that every guest has, and returns the host's ends
-    /// of those devices.
-    fn sandbox(
+    fn with_launcher(launcher: QemuLauncher) -> Self {
+        Self { launcher, spares: Mutex::default() }
+    }
+
+    /// Creates a disk that has an empty ext4 file system, in the file `name` of `directory`.
+    fn format_disk(
         &self,
-        hardware: &Hardware,
-        boot_image: &StorePath,
-    ) -> Result<(Sandbox, QemuHandles)> {
-        // A memory file has no name, so the kernel frees it with its last user, however that
-        // process ends.
-        let ram =
-            rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).context("create RAM")?;
-        let ram = File::from(ram);
-        ram.set_len(hardware.memory_size << 20).context("create RAM")?;
-        let pair = || UnixStream::pair().context("create a socket");
-        let (agent, agent_peer) = pair()?;
-        let (monitor, monitor_peer) = pair()?;
-        let (keyboard, keyboard_peer) = pair()?;
-        let (console, console_writer) = io::pipe().context("create a pipe")?;
-
-        let mut sandbox = self.tool("/usr/bin/qemu-system-x86_64");
-        sandbox.args(arguments::core(hardware, self.accelerator));
-        sandbox.mount(BOOT_DIR, Mount::ReadOnly(self.store.real_path(boot_image)));
-        sandbox.descriptor(RAM_FD, ram.try_clone().context("create RAM")?);
-        sandbox.descriptor(AGENT_FD, agent_peer.try_clone().context("copy a socket")?);
-        sandbox.descriptor(MONITOR_FD, monitor_peer).descriptor(0, keyboard_peer);
-        sandbox.output(console_writer).map_err(sandbox_error)?;
-        if self.accelerator == Accelerator::Kvm {
-            sandbox.mount(accelerator::DEVICE, Mount::Device(accelerator::DEVICE.into()));
-        }
-        Ok((sandbox, QemuHandles { agent, agent_peer, monitor, keyboard, console, ram }))
-    }
-
-    /// Creates an ext4 file system in the disk file `disk`.
-    fn format_disk(&self, directory: &ScratchDirectory, disk: &str) -> Result<()> {
+        directory: &ScratchDirectory,
+        name: &str,
+        size: u64,
+    ) -> Result<OverlayDisk> {
+        let path = directory.join(name);
+        let file = File::create_new(&path).path_context("create", &path)?;
+        file.set_len(size).path_context("create", &path)?;
         let (mut output, writer) = io::pipe().context("create a pipe")?;
-        let mut sandbox = self.tool("/usr/sbin/mke2fs");
+        let mut sandbox = self.launcher.tool("/usr/sbin/mke2fs");
         sandbox
             .mount(MACHINE_DIR, Mount::Writable(directory.path().into()))
             .current_dir(MACHINE_DIR);
-        sandbox.args(["-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,nodiscard", disk]);
+        sandbox.args(["-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,nodiscard", name]);
         sandbox.output(writer).map_err(sandbox_error)?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let mut text = String::new();
         output.read_to_string(&mut text).context("run mke2fs")?;
         if !process.wait().success() {
-            return Err(text.trim()).path_context("format", &directory.join(disk));
+            return Err(text.trim()).path_context("format", &path);
         }
-        Ok(())
+        OverlayDisk::from_file(file).path_context("read", &path)
     }
 
-    /// Prepares to run one of the programs in `tools`.
-    fn tool(&self, program: &str) -> Sandbox {
-        Sandbox::new(SandboxRootfs::ReadOnly(self.tools.clone()), program)
+    /// Returns a QEMU that waits for the saved state of the machine in `manifest`. It is the machine's
+    /// spare, if a usable one exists.
+    fn process_for_restore(
+        &self,
+        manifest: &Manifest,
+        boot_disk: Option<usize>,
+    ) -> Result<(QemuProcess, QemuConnections)> {
+        if boot_disk.is_none() {
+            let spare = self.spares.lock().remove(&manifest.name);
+            if let Some(Ok(Ok((process, connections)))) = spare.map(JoinHandle::join)
+                && !process.has_exited()
+            {
+                return Ok((process, connections));
+            }
+        }
+        self.launcher.start(manifest, StartMode::Restore { boot_disk })
     }
 }
 
 impl Backend for Qemu {
-    fn warm_up(&self, manifest: &Manifest) {
-        let _ = self.exporter.guest_view(&manifest.rootfs, BTreeSet::new());
+    fn start_spare(&self, manifest: &Arc<Manifest>) {
+        self.spares.lock().entry(manifest.name.clone()).or_insert_with(|| {
+            let launcher = self.launcher.clone();
+            let manifest = manifest.clone();
+            thread::spawn(move || launcher.start(&manifest, StartMode::Restore { boot_disk: None }))
+        });
     }
 
     fn prepare(&self, manifest: &Manifest, from: Option<&MachineImage>) -> Result<Disks> {
-        let directory = self.store.scratch()?;
-        let hardware = &manifest.hardware;
-        let sizes = [&hardware.disk_size].into_iter().chain(&hardware.empty_disks);
-        let mut files = Vec::new();
-        for (number, size_mib) in sizes.enumerate() {
-            let disk = directory.join(arguments::disk(number));
-            let file = File::create_new(&disk).path_context("create", &disk)?;
-            file.set_len(size_mib << 20).path_context("create", &disk)?;
-            files.push(file);
+        let store = &self.launcher.store;
+        let sizes: Vec<_> = disk_sizes(&manifest.hardware).collect();
+        let volumes = match from {
+            Some(image) => image.open_disks(store)?,
+            None => sizes.iter().copied().map(Volume::zeros).collect(),
+        };
+        if !volumes.iter().map(Volume::size).eq(sizes) {
+            return Err(Error::failure("it has other disks than the machine"));
         }
-        match from {
-            Some(image) => image.unpack(&self.store, 0, &Vec::from_iter(&files))?,
-            None => self.format_disk(&directory, &arguments::disk(0))?,
+        let directory = store.scratch()?;
+        let mut disks = Vec::new();
+        for (number, volume) in volumes.into_iter().enumerate() {
+            let name = arguments::disk_name(number);
+            let disk = if number == 0 && from.is_none() {
+                self.format_disk(&directory, &name, volume.size())?
+            } else {
+                let path = directory.join(name);
+                OverlayDisk::new(volume, File::create_new(&path).path_context("create", &path)?)
+            };
+            disks.push(Arc::new(disk));
         }
-        Ok(Disks { directory, files, supervisor: None })
+        Ok(Disks { disks, _directory: directory, supervisor: None })
     }
 
     fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
         let LaunchOptions { manifest, disks, from, disk, switch, machine_id, observer } = launch;
-        let Manifest { hardware, boot_image, setup, .. } = manifest;
-        let directory = &disks.directory;
-        let boot_image =
-            boot_image.as_ref().ok_or_else(|| Error::input("the machine has no kernel"))?;
-        let saved = from
-            .map(|image| SavedMachine::decode(&disks::read_device_state(image)?))
-            .transpose()?;
-        let (mut sandbox, handles) = self.sandbox(hardware, boot_image)?;
-        sandbox.mount(MACHINE_DIR, Mount::Writable(directory.path().into()));
-        let boots_from_disk = disk.is_some();
-        if boots_from_disk {
-            sandbox.args(arguments::firmware_boot(hardware));
-        } else {
-            sandbox.args(arguments::microvm(hardware));
-        }
-        if from.is_some() {
-            // QEMU starts paused, and waits for the state of its devices.
-            sandbox.args(["-S", "-incoming", "defer"]);
-        } else if !boots_from_disk {
-            sandbox.args(arguments::kernel(hardware, self.accelerator));
-        }
-        if boots_from_disk {
-            for (name, text) in arguments::credentials(boot_image) {
-                // The QEMU of an earlier boot is not trusted. It could have left a symbolic link
-                // here, which the write would follow.
-                files::remove(&directory.join(name))?;
-                fs::write(directory.join(name), text).path_context("write", directory.path())?;
-                sandbox.args(arguments::credential(name));
+        let mut saved = SavedMachine::default();
+        let mut saved_ram = None;
+        let (process, mut connections) = match (from, disk) {
+            (Some(image), _) => {
+                saved = SavedMachine::decode(&disks::read_device_state(image)?)?;
+                saved_ram = Some(image.open_ram(&self.launcher.store)?);
+                let (process, connections) = self.process_for_restore(manifest, disk)?;
+                attach_disks(&process.disk_servers, &disks);
+                (process, connections)
             }
-        }
-        sandbox.args(arguments::storage(hardware, disk));
-        for (number, (vlan, interface)) in hardware.vlans.iter().zip(&setup.interfaces).enumerate()
-        {
-            let descriptor = FIRST_PORT_FD + number as RawFd;
-            // Unless the guest boots from a disk, the agent sets the MAC address.
-            let mac = if boots_from_disk { interface.mac } else { None };
-            sandbox.args(arguments::network_interface(descriptor, mac));
-            sandbox.descriptor(descriptor, switch.plug(machine_id, number, *vlan)?);
-        }
-        let view = self.exporter.guest_view(&manifest.rootfs, manifest.objects.clone())?;
-        let storage = GuestStorage {
-            file_server: VirtioFs::serve(view, &directory.join(VIRTIOFS_SOCKET))?,
-            disks: disks.clone(),
+            (None, Some(index)) => {
+                self.launcher.start(manifest, StartMode::Firmware(&disks, index))?
+            }
+            (None, None) => self.launcher.start(manifest, StartMode::Kernel(&disks))?,
         };
-        let SavedMachine { connection, devices } = saved.unwrap_or_default();
-        let mut guest = QemuGuest::start(sandbox, handles, connection, storage, observer)?;
-        guest.needs_agent = !boots_from_disk;
-        if let Some(image) = from {
-            // QEMU starts up while the RAM is filled, and does not touch the RAM until it is
-            // resumed.
-            image.unpack(&self.store, disks.files.len(), guest.ram().as_slice())?;
-            guest.load(devices)?;
+        let interfaces = connections.interfaces.drain(..).zip(&manifest.hardware.vlans);
+        for (number, (socket, vlan)) in interfaces.enumerate() {
+            switch.attach(socket, machine_id, number, *vlan)?;
+        }
+        let mut guest = QemuGuest::connect(process, connections, saved.connection, observer)?;
+        guest.needs_agent = disk.is_none();
+        if let Some(ram) = saved_ram {
+            guest.load(ram, saved.devices)?;
         }
         Ok(Box::new(guest))
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        // The result of each thread is dropped here, which kills its QEMU.
+        for (_, spare) in self.spares.get_mut().drain() {
+            let _ = spare.join();
+        }
     }
 }

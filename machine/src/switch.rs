@@ -90,7 +90,19 @@ impl Switch {
         interface: usize,
         vlan: u16,
     ) -> Result<UnixStream> {
-        let (reader, theirs) = UnixStream::pair().context("create a socket")?;
+        let (ours, theirs) = UnixStream::pair().context("create a socket")?;
+        self.attach(ours, machine_id, interface, vlan)?;
+        Ok(theirs)
+    }
+
+    /// Like [`Self::plug`], for a socket whose other end the machine already has.
+    pub(crate) fn attach(
+        &self,
+        reader: UnixStream,
+        machine_id: MachineId,
+        interface: usize,
+        vlan: u16,
+    ) -> Result<()> {
         let outbox = Outbox::start(reader.try_clone().context("copy a socket")?);
         let state = self.0.clone();
         let reader = DrainableReader::new(reader);
@@ -110,7 +122,7 @@ impl Switch {
                 port.outbox.close();
             }
         });
-        Ok(theirs)
+        Ok(())
     }
 
     /// Records which machine has an IP address, so that a fault between two machines also applies

@@ -33,6 +33,8 @@ pub(crate) const ROOTFS_COPIES: &str = "cache/roots";
 /// Like [`ROOTFS_COPIES`], with the files owned by a different user, for a sandbox that runs as
 /// that user.
 pub(crate) const OTHER_OWNER_ROOTFS_COPIES: &str = "cache/shifted-roots";
+/// The uncompressed pages of VM snapshots, which running machines share.
+pub(crate) const UNPACKED_SNAPSHOTS: &str = "cache/snapshots";
 /// The number of bytes that have ever been added to the store, from which its size is estimated.
 pub(crate) const ADDED_BYTES_FILE: &str = "cache/added-bytes";
 /// What the last check for eviction has found.

@@ -21,6 +21,7 @@ use crate::commit_queue::CommitQueue;
 use crate::flusher::Flusher;
 use crate::layout::{
     self, CACHE, LOGS, OBJECTS, OTHER_OWNER_ROOTFS_COPIES, RECORDS, ROOTFS_COPIES,
+    UNPACKED_SNAPSHOTS,
 };
 use crate::locks::StoreLocks;
 use crate::path_index::PathIndex;
@@ -428,6 +429,21 @@ impl Store {
     /// Like [`Self::rootfs_copy_path`], for a copy whose files belong to another user.
     pub fn shifted_rootfs_copy_path(&self, rootfs: &StorePath) -> PathBuf {
         self.path_in(OTHER_OWNER_ROOTFS_COPIES, rootfs)
+    }
+
+    /// Returns the location for the uncompressed pages of a VM snapshot. They are removed together
+    /// with the object `snapshot`.
+    pub fn unpacked_snapshot_path(&self, snapshot: &StorePath) -> PathBuf {
+        self.path_in(UNPACKED_SNAPSHOTS, snapshot)
+    }
+
+    /// Tells the check of the store's size limit that `bytes` have been written to the cache directory.
+    pub fn count_added_bytes(&self, bytes: u64) -> Result<()> {
+        let _lock = self.locks.lock_registration()?;
+        let mut growth = crate::gc::Growth::default();
+        growth.add_blob(bytes);
+        growth.save(self);
+        Ok(())
     }
 
     /// Returns the location of the log of a derivation's last build.

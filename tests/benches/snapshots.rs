@@ -23,10 +23,11 @@ use crate::support::{
 type Section = fn();
 
 /// The sections of this benchmark, each with the name that selects it.
-const SECTIONS: [(&str, Section); 5] = [
+const SECTIONS: [(&str, Section); 6] = [
     ("boots", boots),
     ("forks", forks::speed),
     ("memory", forks::memory),
+    ("large", forks::large_machine),
     ("steps", forks::bytes_of_steps),
     ("database", database::compare),
 ];
@@ -40,7 +41,8 @@ fn main() {
 }
 
 /// Times whole `store vm` commands whose script waits until the machine has booted and its job
-/// runs: for an unchanged machine, a new machine, and a machine whose program was edited.
+/// runs: for an unchanged machine, a new machine, and a machine whose program was edited. Also times
+/// each further case of a test.
 fn boots() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/greet");
     // The program differs for each `edit`. It is compiled before the timing starts.
@@ -61,10 +63,11 @@ fn boots() {
         time(&mut vm(&spec, &["--rerun"]))
     };
     let baseline = Baseline::prepare();
+    forks::time_of_further_case();
     for systemd in [false, true] {
         run("m", 0, systemd);
     }
-    let [stock, rerun, new, edited] = sample_alternately(3, || {
+    let [stock, rerun, new, edited, case] = sample_alternately(3, || {
         let median = |work: &dyn Fn() -> _| {
             let mut times = [(); 3].map(|()| work());
             times.sort();
@@ -75,6 +78,7 @@ fn boots() {
             median(&|| run("m", 0, true)),
             median(&|| run(&format!("m{}", nonce()), 0, false)),
             median(&|| run("m", nonce(), true)),
+            forks::time_of_further_case(),
         ]
     });
     println!("the stock baseline {stock}");
@@ -82,6 +86,7 @@ fn boots() {
         ("a systemd machine again", rerun),
         ("a new machine without systemd", new),
         ("a systemd machine with an edited program", edited),
+        ("each further case that runs one command", case),
     ] {
         println!("{what} {times}");
         print_figure("  time, as a ratio to the baseline", times.median() / stock.median());

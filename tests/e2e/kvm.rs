@@ -41,7 +41,9 @@ import json
 # The store needs a real file system, and the guest's root is an overlay. The guest has no mount(8),
 # so Perl calls mount(2).
 host.succeed("""mkdir /disk; perl -e '@text = qw(/dev/vda /disk ext4); syscall(165, @text, 0, 0) == 0 or die $!'""")
-store = "cd /disk; ${./program} --root /disk/root"
+# As on Ubuntu, `store` runs as an ordinary user who may debug only their own child processes.
+host.succeed("echo 1 >/proc/sys/kernel/yama/ptrace_scope; chmod 666 /dev/kvm; chown nobody /disk")
+store = "cd /disk; HOME=/disk setpriv --reuid=nobody --regid=nogroup --clear-groups ${./program} --root /disk/root"
 vm = f"{store} --offline --substituter file://${./cache} --trusted-key $(cat ${./public}) vm ${./inner} --accel kvm --json"
 boot_id = host.succeed("cat /proc/sys/kernel/random/boot_id").strip()
 success = json.dumps({"boot_id": boot_id, "errors": {"@VERDICT_KEY@": None}})
@@ -69,7 +71,7 @@ fn the_trial_passes_under_emulation_and_names_a_step_that_fails() {
 }
 
 #[test]
-fn a_test_boots_forks_and_is_restored_under_kvm() {
+fn an_ordinary_user_boots_forks_and_restores_a_guest_under_kvm_and_yama() {
     let run = run_on_host_with_kvm(
         r#"
 # `gc` creates the store. The file kvm-trial records a successful trial.
@@ -93,7 +95,7 @@ t.assertEqual(verdicts(), json.loads(success))
 
 # The guest has no mirror, so other checks fail. The inner spec's store.lock pins QEMU and the kernel.
 host.succeed("""sed -i 's/:null/:"an earlier failure"/' /disk/root/cache/kvm-trial""")
-doctor = "cd ${./inner}; ${./program} --root /disk/root --archive= --mirrors @MIRROR@ doctor"
+doctor = store.replace("cd /disk", "cd ${./inner}") + " --archive= --mirrors @MIRROR@ doctor"
 host.wait_until_succeeds(f"({doctor} || true) | grep '^kvm  *ok'", timeout=1800)
 t.assertEqual(verdicts(), json.loads(success))"#;
     run_on_host_with_kvm(&script.replace("@MIRROR@", DEAD_MIRROR));

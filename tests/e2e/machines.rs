@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -146,14 +146,20 @@ fn an_unwritable_disk_image_is_reported_as_a_host_fault() {
     let script = "machine.succeed('true')\n\
                   while True: machine.execute('dd if=/dev/urandom of=/file count=8 conv=fsync')";
     spec(&project, "globalTimeout = 600;", script);
-    let mut store = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut command = project.command(&["vm"]);
+    let ignore_file_size_signal = || {
+        // SAFETY: ignoring a signal runs no code.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        Ok(())
+    };
+    // SAFETY: the closure only makes a system call.
+    unsafe { command.pre_exec(ignore_file_size_signal) };
+    let mut store = command.stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.any(|line| line.contains("execute dd")));
-    // A file size limit makes QEMU's writes fail, as they would on a full disk.
-    let is_qemu = |pid: &u32| proc_file(*pid, "comm").starts_with("qemu");
-    let qemu = descendants(store.id()).into_iter().find(is_qemu).unwrap();
-    let limit = Rlimit { current: Some(1), maximum: Some(1) };
-    prlimit(Pid::from_raw(qemu as i32), Resource::Fsize, limit).unwrap();
+    // A file size limit makes the writes to the disk fail, as they would on a full disk of the host.
+    let limit = Rlimit { current: Some(1 << 20), maximum: Some(1 << 20) };
+    prlimit(Some(Pid::from_child(&store)), Resource::Fsize, limit).unwrap();
 
     let stderr = lines.collect::<Vec<_>>().join("\n");
     assert_eq!(store.wait().unwrap().code(), Some(3), "{stderr}");
@@ -300,7 +306,7 @@ fn an_interrupt_or_a_kill_leaves_no_processes_or_scratch_files() {
 }
 
 /// Reads `/proc/PID/NAME`. Returns an empty string if the process is gone.
-fn proc_file(pid: u32, name: &str) -> String {
+pub(crate) fn proc_file(pid: u32, name: &str) -> String {
     fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default()
 }
 

@@ -5,12 +5,14 @@
 //! still matches its configuration. A `step` snapshot holds all of a test's machines after a step,
 //! which is one piece of the test's Python code.
 
+mod copy_on_write;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use store_core::{Store, StorePath};
+use store_core::{Store, StorePath, files};
 
 use crate::machines::spec;
 use crate::support::{Project, Run, nonce};
@@ -28,14 +30,13 @@ fn run_vm(project: &Project, flag: &str) -> Run {
     project.store(&["vm", "--json", flag]).succeeds()
 }
 
-/// Finds the snapshots of one `kind` whose machine logs contain `marker`. Returns the store path of
-/// each, and its directory on the host.
-fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<(StorePath, PathBuf)> {
+/// Finds the snapshots of one `kind` whose machine logs contain `marker`.
+fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<StorePath> {
     let store = Store::open_unpinned(&project.store_directory).unwrap();
     let all =
         store.paths().unwrap().into_iter().filter(|path| path.name() == format!("snapshot-{kind}"));
-    let all = all.map(|path| (path.clone(), store.real_path(&path)));
-    let has_marker = |(_, directory): &(_, PathBuf)| {
+    let has_marker = |path: &StorePath| {
+        let directory = store.real_path(path);
         // A snapshot of a boot keeps the logs in `heard`, and a step snapshot in `network`.
         let files = ["heard", "network"].map(|name| fs::File::open(directory.join(name)));
         let mut texts = files.into_iter().flatten().flat_map(zstd::decode_all);
@@ -44,9 +45,10 @@ fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<(StorePath
     all.filter(has_marker).collect()
 }
 
-/// Flips one bit of `file`, and returns a guard that restores the contents. The file is replaced
-/// with a copy, because other store objects may share its inode.
-fn damage(file: PathBuf) -> impl Drop {
+/// Flips one bit of the file `name` in a snapshot, and removes the snapshot's unpacked copy, as a restart
+/// of the host would. Returns a guard that restores the contents. The file is replaced with a copy,
+/// because other store objects may share its inode.
+fn damage(project: &Project, snapshot: &StorePath, name: &str) -> impl Drop + use<> {
     struct RestoreOnDrop {
         file: PathBuf,
         original: Vec<u8>,
@@ -61,6 +63,9 @@ fn damage(file: PathBuf) -> impl Drop {
         fs::set_permissions(directory, PermissionsExt::from_mode(0o755)).unwrap();
         fs::remove_file(file).and_then(|()| fs::write(file, bytes)).unwrap();
     }
+    let store = Store::open_unpinned(&project.store_directory).unwrap();
+    files::remove(&store.unpacked_snapshot_path(snapshot)).unwrap();
+    let file = store.real_path(snapshot).join(name);
     let original = fs::read(&file).unwrap();
     let mut bytes = original.clone();
     bytes[original.len() / 2] ^= 1;
@@ -97,7 +102,7 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
 
     for file in ["machine.pages", "machine.devices"] {
         let all = find_snapshots(&project, "ready", &marker).into_iter();
-        let _damage: Vec<_> = all.map(|(_, directory)| damage(directory.join(file))).collect();
+        let _damage: Vec<_> = all.map(|snapshot| damage(&project, &snapshot, file)).collect();
         let recovered = run_vm(&project, "--rerun");
         assert_eq!(start_methods(&recovered), ["from the kernel snapshot"]);
         assert!(
@@ -112,7 +117,7 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
     // snapshots: the first, and the replacement that was taken after each damage.
     let garbage = project.store(&["gc", "--dry-run", "--json"]).succeeds().stdout;
     let names =
-        find_snapshots(&project, "ready", &marker).into_iter().map(|(path, _)| path.to_basename());
+        find_snapshots(&project, "ready", &marker).into_iter().map(|path| path.to_basename());
     assert_eq!(names.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
 
     project.edit("default.nix", "machine = {", "machine = { environment.etc.new.text = \"\";");
@@ -130,10 +135,10 @@ fn a_damaged_step_snapshot_is_recreated() {
         &format!("machine.succeed('echo {marker} > /dev/console; touch /run/x')"),
     );
     project.store(&["vm"]).succeeds();
-    let [(_, directory)] = &find_snapshots(&project, "step", &marker)[..] else {
+    let [snapshot] = &find_snapshots(&project, "step", &marker)[..] else {
         panic!("there is not exactly one step snapshot")
     };
-    let _damage = damage(directory.join("machine-machine.pages"));
+    let _damage = damage(&project, snapshot, "machine-machine.pages");
     project.edit("default.nix", "# 1", "# 2");
     let recovered = project.store(&["vm"]).succeeds().stderr;
     assert!(recovered.contains("the snapshot after testScript is dropped: "), "{recovered}");

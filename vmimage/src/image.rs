@@ -3,96 +3,79 @@
 //!
 //! | Term | Meaning |
 //! |---|---|
-//! | volume | The RAM or one disk: a sparse file that is treated as a sequence of 4 KiB pages |
+//! | volume | The RAM or one disk, treated as a sequence of 4 KiB pages |
 //! | image | The saved volumes of one machine. A snapshot has an image for each of its machines |
-//! | pack | A file that contains an image's new pages, each distinct page once |
-//! | frame | A group of pages in a pack that are compressed together |
-//! | index | A file that gives the location of every page of an image that is not zero |
+//! | layer | The pages that a machine had changed since its previous image. Each image adds one layer |
+//! | index | A file that says which layer holds each page of an image. Pages in no layer are zeros |
 //!
-//! Images are incremental. The image that the machine was last restored from or saved to may
-//! already have a page. Such a page is not stored again: the index points into the pack of an
-//! earlier snapshot instead.
+//! A snapshot holds its layers in compressed form (see `pack.rs`). Running machines use an unpacked
+//! copy of each layer in the store's cache directory, which they all share (see `layer.rs`).
 
+mod layer;
+mod pack;
 mod save;
 #[cfg(test)]
 mod tests;
-mod unpack;
+mod volume;
 
-use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result, Store, StorePath};
 
-use crate::Snapshot;
+use self::layer::Layer;
+pub(crate) use self::layer::NewLayer;
+pub use self::save::ChangedVolume;
+pub use self::volume::{LayerRun, Volume};
+use crate::{Snapshot, SnapshotWriter};
 
-const PAGE_SIZE: usize = 4096;
-/// Larger frames would compress only a little better. Later images could reuse them less often,
-/// because a frame is reused only if at least a third of its pages are still needed.
-const PAGES_PER_FRAME: usize = 256;
+/// The unit in which RAM and disks are shared and saved.
+pub const PAGE_SIZE: u64 = 4096;
+const INDEX_SUFFIX: &str = "index";
 
 /// One machine's image in a snapshot that is in the store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MachineImage {
     snapshot: Snapshot,
     /// The prefix of the image's files in the snapshot.
     name: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct ImageIndex {
-    /// The packs that contain the image's pages. The image's own pack comes last.
-    packs: Vec<Pack>,
-    volumes: Vec<VolumeIndex>,
+/// Names an image in an earlier snapshot.
+#[derive(Serialize, Deserialize)]
+struct ImageReference {
+    /// The snapshot's `HASH-NAME`.
+    snapshot: String,
+    image_name: String,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Pack {
-    /// The `HASH-NAME` of the snapshot that contains the pack, or `None` for the index's own
-    /// snapshot.
-    snapshot: Option<String>,
-    /// The name of the image that wrote the pack.
-    image_name: String,
-    /// The offset in the pack's file at which each frame ends.
-    frame_ends: Vec<u64>,
+/// The contents of the file `IMAGE.index`.
+#[derive(Serialize, Deserialize)]
+struct ImageIndex {
+    /// The images whose layers this image uses besides its own layer.
+    earlier_images: Vec<ImageReference>,
+    disks: Vec<VolumeIndex>,
+    /// `None` if the machine was off.
+    ram: Option<VolumeIndex>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct VolumeIndex {
-    /// The size of the volume in bytes.
-    size: u64,
-    extents: Vec<Extent>,
+    page_count: u64,
+    runs: Vec<IndexRun>,
 }
 
-/// Pages that are consecutive both in a volume and within one frame.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Extent {
+/// Pages that are consecutive both in a volume and in a layer.
+#[derive(Serialize, Deserialize)]
+struct IndexRun {
     /// The number of the first page in the volume.
     first_page: u64,
-    /// Where the first page is stored.
-    location: PageLocation,
-    page_count: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct PageLocation {
-    /// An index into [`ImageIndex::packs`].
-    pack: u32,
-    /// The number of the page in the pack, counted across all frames.
-    slot: u32,
-}
-
-/// Identifies a frame among the packs of one index.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct FrameId {
-    pack: usize,
-    frame: usize,
-}
-
-/// Returns the number of bytes in `volumes` that are not holes.
-pub fn allocated_bytes(volumes: &[File]) -> u64 {
-    volumes.iter().flat_map(File::metadata).map(|metadata| metadata.blocks() * 512).sum()
+    page_count: u64,
+    /// A position in [`ImageIndex::earlier_images`], or `None` for the image's own layer.
+    earlier_image: Option<usize>,
+    /// The number of the first page in the layer.
+    layer_page: u64,
 }
 
 impl Snapshot {
@@ -105,41 +88,70 @@ impl Snapshot {
 impl MachineImage {
     /// Reads the snapshot's file `IMAGE.SUFFIX`, such as the state of the machine's devices.
     pub fn read<T: DeserializeOwned>(&self, suffix: &str) -> Result<T> {
-        self.snapshot.read(&format!("{}.{suffix}", self.name))
+        self.snapshot.read(&self.file_name(suffix))
     }
 
-    fn read_index(&self) -> Result<ImageIndex> {
-        self.snapshot.read(&index_file(&self.name))
+    /// Returns the contents of the machine's disks. No page is read, unless a layer has yet to be
+    /// unpacked.
+    pub fn open_disks(&self, store: &Store) -> Result<Vec<Volume>> {
+        let index: ImageIndex = self.read(INDEX_SUFFIX)?;
+        index.disks.iter().map(|disk| self.open_volume(store, &index, disk)).collect()
     }
 
-    /// Returns the snapshot that contains one of the packs in this image's index.
-    fn snapshot_containing(&self, store: &Store, pack: &Pack) -> Result<Snapshot> {
-        let Some(name) = &pack.snapshot else { return Ok(self.snapshot.clone()) };
-        let path = StorePath::from_basename(name.as_bytes()).map_err(Error::failure)?;
+    /// Like [`Self::open_disks`], for the machine's RAM.
+    pub fn open_ram(&self, store: &Store) -> Result<Volume> {
+        let index: ImageIndex = self.read(INDEX_SUFFIX)?;
+        let ram = index.ram.as_ref().ok_or_else(|| Error::failure("it has no RAM"))?;
+        self.open_volume(store, &index, ram)
+    }
+
+    fn open_volume(
+        &self,
+        store: &Store,
+        index: &ImageIndex,
+        saved: &VolumeIndex,
+    ) -> Result<Volume> {
+        let mut volume = Volume::zeros(saved.page_count * PAGE_SIZE);
+        let mut runs: Vec<_> = saved.runs.iter().collect();
+        runs.sort_by_key(|run| run.earlier_image);
+        for runs in runs.chunk_by(|run, next| run.earlier_image == next.earlier_image) {
+            let image = match runs[0].earlier_image {
+                Some(position) => index.earlier_images[position].resolve(store)?,
+                None => self.clone(),
+            };
+            let layer = Arc::new(Layer::open(store, image)?);
+            for run in runs {
+                volume.insert(
+                    run.first_page..run.first_page + run.page_count,
+                    &layer,
+                    run.layer_page,
+                );
+            }
+        }
+        Ok(volume)
+    }
+
+    fn file_name(&self, suffix: &str) -> String {
+        format!("{}.{suffix}", self.name)
+    }
+}
+
+impl ImageReference {
+    /// Returns the image, and keeps the garbage collector from removing its snapshot.
+    fn resolve(&self, store: &Store) -> Result<MachineImage> {
+        let path = StorePath::from_basename(self.snapshot.as_bytes()).map_err(Error::failure)?;
         if !store.contains(&path)? {
             return Err(Error::failure(format!(
                 "some of its pages are in {path}, which is no longer in the store"
             )));
         }
-        Ok(Snapshot::at(store, path))
+        Ok(Snapshot::at(store, path).image(&self.image_name))
     }
-}
 
-impl PageLocation {
-    fn frame(self) -> FrameId {
-        FrameId { pack: self.pack as usize, frame: self.slot as usize / PAGES_PER_FRAME }
+    /// Makes the snapshot that `writer` is writing refer to the snapshot of `image`, which is then not
+    /// garbage collected before the new snapshot.
+    fn new(writer: &SnapshotWriter<'_>, image: &MachineImage) -> Self {
+        writer.add_reference(&image.snapshot);
+        Self { snapshot: image.snapshot.path.to_basename(), image_name: image.name.clone() }
     }
-}
-
-fn index_file(image_name: &str) -> String {
-    format!("{image_name}.index")
-}
-
-fn pack_file(image_name: &str) -> String {
-    format!("{image_name}.pages")
-}
-
-/// Returns the name of the file that lists the hash of each page in an image's pack.
-fn hashes_file(image_name: &str) -> String {
-    format!("{image_name}.hashes")
 }

@@ -14,7 +14,7 @@ mod setup_stages;
 mod snapshot;
 
 pub use boot::BootImage;
-pub use image::{MachineImage, allocated_bytes};
+pub use image::{ChangedVolume, LayerRun, MachineImage, PAGE_SIZE, Volume};
 #[cfg(feature = "fuzzing")]
 pub use kernel::fuzz_kernel;
 pub use key::CacheKey;

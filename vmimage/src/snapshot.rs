@@ -16,12 +16,13 @@ use serde::de::DeserializeOwned;
 use store_core::{Context, HashedFiles, Result, ScratchDirectory, Store, StorePath, files};
 
 use crate::CacheKey;
+use crate::image::NewLayer;
 
 /// The zstd level. Level 3 would make a guest's pages 4 to 8% smaller, and take twice as long.
 pub(crate) const COMPRESSION_LEVEL: i32 = 1;
 
 /// A snapshot that is in the store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
     pub path: StorePath,
     /// The location of the object on the host.
@@ -34,6 +35,8 @@ pub struct SnapshotWriter<'a> {
     scratch: ScratchDirectory,
     /// The earlier snapshots whose pages this snapshot reuses.
     references: Mutex<BTreeSet<StorePath>>,
+    /// The uncompressed pages that each machine has changed, which are kept for restoring it.
+    new_layers: Mutex<Vec<NewLayer>>,
 }
 
 impl Snapshot {
@@ -69,7 +72,12 @@ impl Snapshot {
 
 impl<'a> SnapshotWriter<'a> {
     pub fn new(store: &'a Store) -> Result<Self> {
-        let writer = Self { store, scratch: store.scratch()?, references: Mutex::default() };
+        let writer = Self {
+            store,
+            scratch: store.scratch()?,
+            references: Mutex::default(),
+            new_layers: Mutex::default(),
+        };
         files::create_directory(&writer.directory())?;
         Ok(writer)
     }
@@ -102,10 +110,23 @@ impl<'a> SnapshotWriter<'a> {
             contents,
             self.references.into_inner(),
         )?;
-        if let Some(key) = key {
-            self.store.cache().add_object(&key.path(), &path)?;
+        let snapshot = Snapshot::at(self.store, path);
+        for layer in self.new_layers.into_inner() {
+            layer.add_to_cache(self.store, &snapshot)?;
         }
-        Ok(Snapshot::at(self.store, path))
+        if let Some(key) = key {
+            self.store.cache().add_object(&key.path(), &snapshot.path)?;
+        }
+        Ok(snapshot)
+    }
+
+    pub(crate) fn add_new_layer(&self, layer: NewLayer) {
+        self.new_layers.lock().push(layer);
+    }
+
+    /// Returns a path for a file that is not part of the snapshot, and is deleted with this writer.
+    pub(crate) fn temporary_path(&self, name: &str) -> PathBuf {
+        self.scratch.join(name)
     }
 
     /// Adds an empty file, for a caller that does its own compression.

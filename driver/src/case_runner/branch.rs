@@ -28,9 +28,9 @@ use crate::logs::{BranchLog, abbreviate};
 use crate::network::{TestNetwork, diagnosis, reporting};
 use crate::protocol::ScriptMode;
 use crate::results::{BranchOutput, StepFailure};
-use crate::script::ScriptProcess;
+use crate::script::IdleScript;
 use crate::server::ScriptEnd;
-use crate::tasks::{BranchTask, CaseRun, ForkPoint};
+use crate::tasks::{BranchTask, CaseRun, ForkPoint, needs_several_branches};
 
 /// Runs one branch. A failing step is recorded in the results, so an error is a fault of the host.
 pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
@@ -39,7 +39,7 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     while let Some(unusable) = task.fork_point.take_if(|point| !runner.can_fork_after(point.step)) {
         task.fork_point.clone_from(&unusable.previous);
     }
-    let _permit = context.wait_for_capacity()?;
+    let permit = context.wait_for_capacity(task.fork_point.is_some())?;
     let log_directory = context.job.store.scratch()?;
     let has_prompt = task.prompt_at.is_some() || context.is_interactive();
     if !has_prompt && context.elapsed() > context.global_timeout {
@@ -51,9 +51,15 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     let log =
         BranchLog::new(progress, &context.label, log_directory.path(), context.settings.verbose);
     let mode = script_mode(context, &task);
-    // Python is started first, so that it loads while the machines are restored.
-    let script = ScriptProcess::start(context, mode, &log)?;
-    let network = TestNetwork::new(context, &log)?;
+    // The machines' processes and Python all start at the same time, unless they are waiting already.
+    if !context.settings.cold {
+        context.start_spare_machines();
+    }
+    let expects_forks =
+        !runner.queue.is_empty() || needs_several_branches(&context.tree, &task.runs);
+    let script = runner.take_script(mode, expects_forks)?.attach(&log)?;
+    let mut network = TestNetwork::new(context, &log, Some(&permit))?;
+    network.expects_forks = expects_forks;
     if context.settings.capture {
         network.start_capture();
     }
@@ -123,8 +129,8 @@ pub(super) fn lint(runner: &CaseRunner<'_>, runs: &[CaseRun]) -> Result<bool> {
 
     let log =
         BranchLog::new(context.job.progress.clone(), &context.label, log_directory.path(), false);
-    let script = ScriptProcess::start(context, ScriptMode::Check, &log)?;
-    let network = TestNetwork::new(context, &log)?;
+    let script = IdleScript::start(context, ScriptMode::Check)?.attach(&log)?;
+    let network = TestNetwork::new(context, &log, None)?;
     let script_end = script.serve(&network, &last_steps, None, &mut |_| Ok(Value::Null))?;
     script.stop();
     match script_end {

@@ -310,11 +310,17 @@ impl<'a> BranchCursor<'a> {
         if self.do_runs_diverge() || (has_next_step && self.context.settings.debug) {
             return true;
         }
+        let child_count = self.tree.steps[self.step].child_count;
+        // A snapshot after a last step is of use only if the user adds a step. That is likely only while
+        // they are working on this case, and so are running no other case.
+        if child_count == 0 && !self.runner.runs_one_case {
+            return false;
+        }
         // A later invocation can use a snapshot if other cases, which are cached or not selected
         // now, continue differently from here. A snapshot also pays if repeating the work since the
         // last snapshot would take longer than saving and restoring.
         self.is_snapshot_cacheable()
-            && (self.tree.steps[self.step].child_count > 1
+            && (child_count > 1
                 || self.unsaved_since.elapsed() > snapshot::estimate_cost(self.network))
     }
 
@@ -329,10 +335,8 @@ impl<'a> BranchCursor<'a> {
         let writer = SnapshotWriter::new(self.context.job.store)?;
         self.script.save_replay_records(&writer, self.step_count())?;
         writer.add(SETUP_FILES_ENTRY, &self.setup_files)?;
-        snapshot::save(self.network, &writer)?;
         let key = self.is_snapshot_cacheable().then_some(&self.tree.steps[self.step].keys.snapshot);
-        let snapshot = self.context.add_snapshot(writer, "step", key)?;
-        snapshot::use_as_base(self.network, &snapshot);
+        let snapshot = snapshot::save(self.network, writer, key)?;
         let previous = self.task.fork_point.take();
         self.task.fork_point =
             Some(Arc::new(ForkPoint { step: self.step, snapshot, is_cached: false, previous }));
@@ -351,19 +355,21 @@ impl<'a> BranchCursor<'a> {
         network.clear_logs()?;
         network.timeline.clear();
         let writer = SnapshotWriter::new(context.job.store)?;
-        if let Err(error) = snapshot::save(network, &writer) {
-            let reason = error.message;
-            network
-                .log
-                .show(&format!("no snapshot is kept, so each fork runs testScript: {reason}"));
-            return network.watchdog.check();
-        }
         let key = context.prepared_network_key();
-        let snapshot =
-            context.add_snapshot(writer, "step", context.is_cacheable().then_some(&key))?;
-        // With `--repeat`, the first snapshot is kept.
-        let _ = context.prepared_network.set(snapshot);
-        Ok(())
+        match snapshot::save(network, writer, context.is_cacheable().then_some(&key)) {
+            Ok(snapshot) => {
+                // With `--repeat`, the first snapshot is kept.
+                let _ = context.prepared_network.set(snapshot);
+                Ok(())
+            }
+            Err(error) => {
+                let reason = error.message;
+                network
+                    .log
+                    .show(&format!("no snapshot is kept, so each fork runs testScript: {reason}"));
+                network.watchdog.check()
+            }
+        }
     }
 
     /// Moves on to the first of the possible next steps, and queues a task for each other next

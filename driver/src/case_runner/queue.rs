@@ -26,6 +26,11 @@ impl<T> TaskQueue<T> {
         self.changed.notify_one();
     }
 
+    /// Returns whether no task is waiting for a worker.
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.lock().waiting.is_empty()
+    }
+
     /// Runs tasks on the calling thread until all tasks are done. If a task fails or panics,
     /// `on_error` is called, and no worker starts another task.
     pub(super) fn work(&self, run: impl Fn(T) -> Result<()>, on_error: impl Fn(Error)) {

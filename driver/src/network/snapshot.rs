@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use store_agent::AgentCommand;
 use store_core::{Context, Error, Result};
 use store_machine::{InFlight, MachineId, SwitchSnapshot, reseed};
-use store_vmimage::{PortForward, Snapshot, SnapshotWriter};
+use store_vmimage::{CacheKey, PortForward, Snapshot, SnapshotWriter};
 
 use super::agent::wait_for_success;
 use super::{TestNetwork, run_in_parallel};
@@ -38,7 +38,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const RESUME_TIMEOUT: Duration = Duration::from_secs(60);
 /// Saving and restoring a network together take about this long, plus the time for its bytes.
 const FIXED_COST: Duration = Duration::from_millis(400);
-/// The speed at which the RAM and the disk space in use are saved and restored.
+/// The speed at which the changed pages of RAM and disks are saved.
 const BYTES_PER_SECOND: f64 = 400e6;
 
 /// All of a network except the machines' images and the log files.
@@ -69,17 +69,28 @@ struct SavedNode {
     log: SavedMachineLog,
 }
 
-/// Writes the network into a snapshot. No call of the script may be in progress. The machines run
-/// on afterwards, even if this fails.
-pub(crate) fn save(network: &TestNetwork<'_>, writer: &SnapshotWriter<'_>) -> Result<()> {
+/// Adds the network to the snapshot that `writer` is writing, and finishes that snapshot. With a `key`,
+/// later runs can find it. No call of the script may be in progress. The machines run on afterwards,
+/// even if this fails.
+pub(crate) fn save(
+    network: &TestNetwork<'_>,
+    writer: SnapshotWriter<'_>,
+    key: Option<&CacheKey>,
+) -> Result<Snapshot> {
     let _power_locks: Vec<_> = network.nodes.iter().map(|node| node.power_lock.lock()).collect();
     let responsive = ping_agents(network)?;
     network.switch.hold(&unpaused_machine_ids(network));
     network.clock.stop_at(network.clock.now());
-    let written = run_in_parallel(running_nodes(network), |node| set_frozen(node, true))
-        .and_then(|()| write_frozen(network, writer, &responsive));
+    let save_frozen = || {
+        run_in_parallel(running_nodes(network), |node| set_frozen(node, true))?;
+        write_frozen(network, &writer, &responsive)?;
+        let snapshot = network.context.add_snapshot(writer, "step", key)?;
+        rebase(network, &snapshot)?;
+        Ok(snapshot)
+    };
+    let saved = save_frozen();
     let thawed = thaw(network);
-    written.and(thawed)
+    saved.and_then(|snapshot| thawed.map(|()| snapshot))
 }
 
 /// Loads a snapshot into a network that has not started any machine. The machines stay frozen.
@@ -98,7 +109,6 @@ pub(crate) fn restore(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<
     run_in_parallel(network.nodes.iter().zip(saved.nodes), |(node, saved_node)| {
         restore_node(network, node, saved_node, snapshot)
     })?;
-    use_as_base(network, snapshot);
     network.has_run_commands.store(true, Ordering::Relaxed);
     network.switch.restore(saved.traffic);
     for (machine_id, forward) in saved.port_forwards {
@@ -110,12 +120,17 @@ pub(crate) fn restore(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<
     Ok(FrozenNetwork { responsive, elapsed })
 }
 
-/// Makes later snapshots of the network store only their differences from `snapshot`.
-pub(crate) fn use_as_base(network: &TestNetwork<'_>, snapshot: &Snapshot) {
-    for node in &network.nodes {
-        let mut state = node.state();
-        state.base_image = state.disks.as_ref().map(|_| snapshot.image(&image_entry(node)));
-    }
+/// Makes the frozen machines share their RAM and disks with the snapshot that has just been taken of them.
+fn rebase(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<()> {
+    run_in_parallel(&network.nodes, |node| {
+        let NetworkNodeState { machine, disks, .. } = node.state().clone();
+        let Some(disks) = disks else { return Ok(()) };
+        disks.rebase(
+            machine.as_deref(),
+            network.context.job.store,
+            &snapshot.image(&image_entry(node)),
+        )
+    })
 }
 
 /// Estimates how long it would take to save the network and to restore it.
@@ -124,7 +139,7 @@ pub(crate) fn estimate_cost(network: &TestNetwork<'_>) -> Duration {
     for node in &network.nodes {
         let NetworkNodeState { machine, disks, .. } = node.state().clone();
         if let Some(disks) = disks {
-            bytes += disks.footprint(machine.as_deref());
+            bytes += disks.changed_bytes(machine.as_deref());
         }
     }
     FIXED_COST + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND)
@@ -211,9 +226,9 @@ fn write_frozen(
         }
     })?;
     run_in_parallel(nodes, |node| {
-        let NetworkNodeState { machine, disks, base_image, .. } = node.state().clone();
+        let NetworkNodeState { machine, disks, .. } = node.state().clone();
         let Some(disks) = disks else { return Ok(()) };
-        disks.save(machine.as_deref(), writer, &image_entry(node), base_image.as_ref())
+        disks.save(machine.as_deref(), writer, &image_entry(node))
     })?;
     let saved_nodes = nodes.iter().map(|node| {
         let state = node.state().clone();

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use store_core::{CancelCallback, CancellationToken, Error, Result};
 
+use crate::capacity::BranchPermit;
 use crate::change_signal::ChangeSignal;
 use crate::context::TestContext;
 use crate::deadline::{Deadline, HEALTH_CHECK_INTERVAL, POLL_INTERVAL, timeout_error};
@@ -27,6 +28,8 @@ pub(crate) struct NetworkWatchdog<'a> {
     timeline: Arc<Timeline<'a>>,
     /// Wakes the threads in [`Self::wait_for_change`], [`Self::poll`] and [`Self::sleep`].
     pub changes: ChangeSignal,
+    /// Has the host's memory that is reserved for the machines, which follows what they use.
+    permit: Option<&'a BranchPermit>,
     state: Mutex<WatchdogState>,
     _wake_on_interrupt: CancelCallback,
 }
@@ -52,6 +55,7 @@ impl<'a> NetworkWatchdog<'a> {
         nodes: Vec<Arc<NetworkNode>>,
         timeline: Arc<Timeline<'a>>,
         changes: ChangeSignal,
+        permit: Option<&'a BranchPermit>,
     ) -> Self {
         let state = Mutex::new(WatchdogState {
             global_timeout: Some(context.global_timeout),
@@ -61,7 +65,7 @@ impl<'a> NetworkWatchdog<'a> {
             checked_at: Instant::now(),
         });
         let _wake_on_interrupt = changes.notify_on_cancel(context.job.cancellation());
-        Self { context, log, nodes, timeline, changes, state, _wake_on_interrupt }
+        Self { context, log, nodes, timeline, changes, permit, state, _wake_on_interrupt }
     }
 
     /// Fails if the test cannot go on, and keeps failing from then on.
@@ -85,12 +89,28 @@ impl<'a> NetworkWatchdog<'a> {
             let timeout = state.exceeded_timeout(self.context.elapsed(), self.timeline.elapsed());
             let crash = self.nodes.iter().find_map(|node| node.check_health(self.log).err());
             state.failure = crash.or(timeout);
+            if let Some(permit) = self.permit {
+                permit.memory.lock().update_if_due(|| self.used_memory_mib());
+            }
             if state.failure.is_some() {
                 state.failure_token.cancel();
                 self.changes.notify();
             }
         }
         state.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Measures the machines' memory once more before they are stopped. Even a branch that was too short
+    /// for the regular measurements then shows how much the test's next branches will need.
+    pub(super) fn measure_memory(&self) {
+        if let Some(permit) = self.permit {
+            permit.memory.lock().update(self.used_memory_mib());
+        }
+    }
+
+    fn used_memory_mib(&self) -> u64 {
+        let machines = self.nodes.iter().filter_map(|node| node.machine());
+        machines.map(|machine| machine.private_memory() >> 20).sum()
     }
 
     /// Calls `attempt` until it returns a value. `attempt` may block for the duration that it is

@@ -1,15 +1,14 @@
 //! A fake guest for the virtio-fs tests. It acts as both QEMU and the guest's driver, over a real
-//! vhost-user socket and real shared memory.
+//! vhost-user socket. A memory file stands in for the memory of the QEMU process.
 //!
 //! A *chain* is a virtio descriptor chain, which carries one FUSE request and the buffers for its
-//! reply. The driver *offers* a chain by adding it to the available ring.
+//! reply. The driver *offers* a chain by adding it to the ring of a packed virtqueue.
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::atomic::Ordering::SeqCst;
 
 use fuse_backend_rs::abi::fuse_abi::{EntryOut, InHeader, Opcode, OutHeader, ReadIn};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -17,65 +16,101 @@ use rustix::io::Errno;
 use vhost::vhost_user::message::VhostUserHeaderFlag;
 use vhost::vhost_user::message::{VhostTransferStateDirection, VhostTransferStatePhase};
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
-use vhost::{VhostBackend, VhostUserDirtyLogRegion, VhostUserMemoryRegionInfo, VringConfigData};
-use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
-use virtio_queue::desc::split::Descriptor;
-use vm_memory::{ByteValued, Bytes, FileOffset, GuestAddress, GuestMemory, GuestMemoryMmap};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use vm_memory::ByteValued;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::fixture::wait_until;
 use crate::node::{FuseResult, NodeId, TOP_ID};
+use crate::{FileSystemView, VirtioFs};
 
 // The flags of a descriptor.
-pub(super) const NEXT: u16 = VRING_DESC_F_NEXT as u16;
-pub(super) const WRITE: u16 = VRING_DESC_F_WRITE as u16;
+pub(super) const NEXT: u16 = 1;
+pub(super) const WRITE: u16 = 2;
+pub(super) const INDIRECT: u16 = 4;
+pub(super) const AVAILABLE: u16 = 1 << 7;
+pub(super) const USED: u16 = 1 << 15;
+
 pub(super) const QUEUE_SIZE: u16 = 16;
+/// The position of a new queue in vhost-user's encoding: index 0, with the wrap counter set.
+const QUEUE_START: u16 = 0x8000;
 /// The index of the request queue.
 const REQUEST_QUEUE: usize = 1;
 
 // The addresses of the structures in the guest's RAM.
-pub(super) const DESCRIPTOR_TABLE: u64 = 0x1000;
-pub(super) const AVAILABLE_RING: u64 = 0x2000;
-pub(super) const USED_RING: u64 = 0x3000;
+pub(super) const RING: u64 = 0x1000;
+const DRIVER_EVENT: u64 = 0x2000;
+const DEVICE_EVENT: u64 = 0x2010;
+pub(super) const INDIRECT_TABLE: u64 = 0x3000;
 pub(super) const REQUEST_BUFFER: u64 = 0x4000;
 pub(super) const REPLY_BUFFER: u64 = 0x8000;
 pub(super) const RAM_SIZE: u64 = 2 << 20;
 
+/// The address of the guest's RAM in the fake QEMU, whose own memory lies before and behind that RAM.
+const RAM_IN_QEMU: u64 = 0x10000;
+const QEMU_MEMORY_SIZE: u64 = RAM_SIZE + 2 * RAM_IN_QEMU;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Descriptor {
+    pub address: u64,
+    pub length: u32,
+    pub flags: u16,
+}
+
 pub(super) struct FakeGuest {
-    ram: GuestMemoryMmap,
+    qemu_memory: File,
     frontend: Frontend,
     kick: EventFd,
-    /// The number of chains that the driver has offered.
-    offered: u16,
+    /// The number of descriptors that the driver has ever put into the ring.
+    offered: u64,
+    /// The value that `offered` had before the latest chain.
+    last_head: u64,
+}
+
+impl Descriptor {
+    pub(super) fn new(address: u64, length: u32, flags: u16) -> Self {
+        Self { address, length, flags }
+    }
+
+    pub(super) fn encode(self) -> Vec<u8> {
+        let id = [0; 2];
+        [
+            &self.address.to_le_bytes()[..],
+            &self.length.to_le_bytes(),
+            &id,
+            &self.flags.to_le_bytes(),
+        ]
+        .concat()
+    }
 }
 
 impl FakeGuest {
-    /// Connects to `socket` and starts the queue. `name` names the RAM's memfd in
-    /// `/proc/self/maps`.
-    pub(super) fn boot(socket: &Path, name: &str) -> Self {
-        let file = FileOffset::new(memfd(name, RAM_SIZE), 0);
-        let ranges = [(GuestAddress(0), RAM_SIZE as usize, Some(file))];
-        let ram = GuestMemoryMmap::from_ranges_with_files(ranges).unwrap();
-        let mut guest = Self { frontend: connect(socket, &ram), ram, kick: event(), offered: 0 };
-        guest.start(0);
-        guest
+    /// Starts a server for `view`, connects to it, and starts the queue.
+    pub(super) fn boot(view: FileSystemView) -> (VirtioFs, Self) {
+        let qemu_memory = File::from(memfd_create("qemu", MemfdFlags::CLOEXEC).unwrap());
+        qemu_memory.set_len(QEMU_MEMORY_SIZE).unwrap();
+        let (server, frontend) = connect(view, &qemu_memory);
+        let mut guest = Self { qemu_memory, frontend, kick: event(), offered: 0, last_head: 0 };
+        guest.start(QUEUE_START);
+        (server, guest)
     }
 
     /// Connects the same RAM to another server, as QEMU does when it restores a snapshot. The queue
     /// is not started.
-    pub(super) fn move_to(&mut self, socket: &Path) {
-        self.frontend = connect(socket, &self.ram);
+    pub(super) fn move_to(&mut self, view: FileSystemView) -> VirtioFs {
+        let server;
+        (server, self.frontend) = connect(view, &self.qemu_memory);
+        server
     }
 
-    /// Starts the queue. The server takes its next chain from the index `base`.
+    /// Starts the queue. The server takes its next chain from the position `base`.
     pub(super) fn start(&mut self, base: u16) {
-        let host = |address| self.ram.get_host_address(GuestAddress(address)).unwrap() as u64;
         let addresses = VringConfigData {
             queue_max_size: QUEUE_SIZE,
             queue_size: QUEUE_SIZE,
-            desc_table_addr: host(DESCRIPTOR_TABLE),
-            avail_ring_addr: host(AVAILABLE_RING),
-            used_ring_addr: host(USED_RING),
+            desc_table_addr: RAM_IN_QEMU + RING,
+            avail_ring_addr: RAM_IN_QEMU + DRIVER_EVENT,
+            used_ring_addr: RAM_IN_QEMU + DEVICE_EVENT,
             ..Default::default()
         };
         self.kick = event();
@@ -86,7 +121,7 @@ impl FakeGuest {
         self.frontend.set_vring_enable(REQUEST_QUEUE, true).unwrap();
     }
 
-    /// Stops the queue, and returns the index of the first chain that the server has not taken.
+    /// Stops the queue, and returns the position of the first chain that the server has not taken.
     pub(super) fn stop(&mut self) -> u16 {
         self.frontend.set_vring_enable(REQUEST_QUEUE, false).unwrap();
         self.frontend.get_vring_base(REQUEST_QUEUE).unwrap() as u16
@@ -97,7 +132,7 @@ impl FakeGuest {
         self.stop();
         self.write_ram(0, &[0; REQUEST_BUFFER as usize]);
         self.offered = 0;
-        self.start(0);
+        self.start(QUEUE_START);
     }
 
     /// Returns the eventfd through which the server interrupts the guest from now on.
@@ -105,19 +140,6 @@ impl FakeGuest {
         let call = event();
         self.frontend.set_vring_call(REQUEST_QUEUE, &call).unwrap();
         call
-    }
-
-    /// Returns the bitmap in which the server marks the pages that it writes from now on.
-    pub(super) fn log_writes(&self) -> File {
-        let log = memfd("log", 4096);
-
-        let region = VhostUserDirtyLogRegion {
-            mmap_size: 4096,
-            mmap_offset: 0,
-            mmap_handle: log.as_raw_fd(),
-        };
-        self.frontend.set_log_base(0, Some(region)).unwrap();
-        log
     }
 
     pub(super) fn save(&self) -> Vec<u8> {
@@ -143,32 +165,37 @@ impl FakeGuest {
     }
 
     pub(super) fn write_ram(&self, address: u64, bytes: &[u8]) {
-        self.ram.write_slice(bytes, GuestAddress(address)).unwrap();
+        self.qemu_memory.write_all_at(bytes, RAM_IN_QEMU + address).unwrap();
     }
 
-    fn read_ram(&self, address: u64, length: usize) -> Vec<u8> {
+    pub(super) fn read_ram(&self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        self.ram.read_slice(&mut bytes, GuestAddress(address)).unwrap();
+        self.qemu_memory.read_exact_at(&mut bytes, RAM_IN_QEMU + address).unwrap();
         bytes
     }
 
-    /// Fills the descriptor table from its start, and offers the chain at `head`.
-    pub(super) fn offer(&mut self, table: &[Descriptor], head: u16) {
-        self.write_ram(
-            DESCRIPTOR_TABLE,
-            &table.iter().map(Descriptor::as_slice).collect::<Vec<_>>().concat(),
-        );
-        self.write_ram(
-            AVAILABLE_RING + 4 + 2 * u64::from(self.offered % QUEUE_SIZE),
-            &head.to_le_bytes(),
-        );
-        self.offered = self.offered.wrapping_add(1);
-        self.publish(self.offered);
+    /// Returns whether the memory around the guest's RAM, which is QEMU's own, is still all zeros.
+    pub(super) fn is_qemu_untouched(&self) -> bool {
+        let mut margins = [[1; RAM_IN_QEMU as usize]; 2];
+        for (margin, address) in margins.iter_mut().zip([0, RAM_IN_QEMU + RAM_SIZE]) {
+            self.qemu_memory.read_exact_at(margin, address).unwrap();
+        }
+        margins == [[0; RAM_IN_QEMU as usize]; 2]
+            && self.qemu_memory.metadata().unwrap().len() == QEMU_MEMORY_SIZE
     }
 
-    /// Sets the index of the available ring, and kicks the server.
-    pub(super) fn publish(&self, available: u16) {
-        self.ram.store(available, GuestAddress(AVAILABLE_RING + 2), SeqCst).unwrap();
+    /// Adds a chain to the ring, and kicks the server.
+    pub(super) fn offer(&mut self, chain: &[Descriptor]) {
+        self.last_head = self.offered;
+        self.offered += chain.len() as u64;
+        // The server may look at the ring at any time, so the head's flags are written last.
+        for (index, descriptor) in chain.iter().enumerate().rev() {
+            let (address, wrap_counter) = ring_slot(self.last_head + index as u64);
+            let flags = descriptor.flags | if wrap_counter { AVAILABLE } else { USED };
+            let bytes = Descriptor { flags, ..*descriptor }.encode();
+            self.write_ram(address, &bytes[..14]);
+            self.write_ram(address + 14, &bytes[14..]);
+        }
         self.kick.write(1).unwrap();
     }
 
@@ -177,25 +204,26 @@ impl FakeGuest {
         let message = message(opcode, node, body);
         self.write_ram(REQUEST_BUFFER, &message);
         let header = size_of::<OutHeader>() as u32;
-        let table = [
-            Descriptor::new(REQUEST_BUFFER, message.len() as u32, NEXT, 1),
-            Descriptor::new(REPLY_BUFFER, header, NEXT | WRITE, 2),
-            Descriptor::new(REPLY_BUFFER + u64::from(header), reply_size, WRITE, 0),
-        ];
-        self.offer(&table, 0);
+        self.offer(&[
+            Descriptor::new(REQUEST_BUFFER, message.len() as u32, NEXT),
+            Descriptor::new(REPLY_BUFFER, header, NEXT | WRITE),
+            Descriptor::new(REPLY_BUFFER + u64::from(header), reply_size, WRITE),
+        ]);
     }
 
-    /// Returns the number of chains that the server has finished.
-    pub(super) fn used(&self) -> u16 {
-        self.ram.load(GuestAddress(USED_RING + 2), SeqCst).unwrap()
+    /// Waits until the server has finished the latest chain, and returns the length of its reply.
+    pub(super) fn wait_for_reply(&self) -> u32 {
+        let (address, wrap_counter) = ring_slot(self.last_head);
+        let flags = || parse::<u16>(&self.read_ram(address + 14, 2)) & (AVAILABLE | USED);
+        let used_flags = if wrap_counter { AVAILABLE | USED } else { 0 };
+        wait_until("the request is answered", || flags() == used_flags);
+        parse(&self.read_ram(address + 8, 4))
     }
 
     /// Waits for the reply to the last request, and returns its body.
     pub(super) fn receive(&self) -> FuseResult<Vec<u8>> {
-        wait_until("the request is answered", || self.used() == self.offered);
-        let slot = u64::from(self.offered.wrapping_sub(1) % QUEUE_SIZE);
-        let written: u32 = self.ram.read_obj(GuestAddress(USED_RING + 8 + 8 * slot)).unwrap();
-        let header: OutHeader = self.ram.read_obj(GuestAddress(REPLY_BUFFER)).unwrap();
+        let written = self.wait_for_reply();
+        let header: OutHeader = parse(&self.read_ram(REPLY_BUFFER, size_of::<OutHeader>()));
         assert_eq!((header.len, header.unique), (written, UNIQUE));
         let body = self.read_ram(REPLY_BUFFER, written as usize).split_off(size_of::<OutHeader>());
         if header.error == 0 { Ok(body) } else { Err(Errno::from_raw_os_error(-header.error)) }
@@ -246,10 +274,15 @@ pub(super) fn parse<T: ByteValued + Default>(bytes: &[u8]) -> T {
     value
 }
 
-fn connect(socket: &Path, ram: &GuestMemoryMmap) -> Frontend {
-    let directory = File::open(socket.parent().unwrap()).unwrap();
-    let short = Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string());
-    let stream = UnixStream::connect(short.join(socket.file_name().unwrap())).unwrap();
+/// Returns the address of the slot for the descriptor with this number, and the wrap counter there.
+fn ring_slot(number: u64) -> (u64, bool) {
+    let size = u64::from(QUEUE_SIZE);
+    (RING + 16 * (number % size), (number / size).is_multiple_of(2))
+}
+
+fn connect(view: FileSystemView, qemu_memory: &File) -> (VirtioFs, Frontend) {
+    let (stream, server_stream) = UnixStream::pair().unwrap();
+    let server = VirtioFs::serve(view, server_stream, qemu_memory.try_clone().unwrap()).unwrap();
     let mut frontend = Frontend::from_stream(stream, 2);
     frontend.set_owner().unwrap();
     let features = frontend.get_features().unwrap();
@@ -257,15 +290,15 @@ fn connect(socket: &Path, ram: &GuestMemoryMmap) -> Frontend {
     let protocol = frontend.get_protocol_features().unwrap();
     frontend.set_protocol_features(protocol).unwrap();
     frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
-    let region = VhostUserMemoryRegionInfo::from_guest_region(ram.iter().next().unwrap());
-    frontend.set_mem_table(&[region.unwrap()]).unwrap();
-    frontend
-}
-
-fn memfd(name: &str, size: u64) -> File {
-    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC).unwrap());
-    file.set_len(size).unwrap();
-    file
+    let region = VhostUserMemoryRegionInfo {
+        guest_phys_addr: 0,
+        memory_size: RAM_SIZE,
+        userspace_addr: RAM_IN_QEMU,
+        mmap_offset: 0,
+        mmap_handle: qemu_memory.as_raw_fd(),
+    };
+    frontend.set_mem_table(&[region]).unwrap();
+    (server, frontend)
 }
 
 fn event() -> EventFd {

@@ -1,26 +1,23 @@
-//! Property tests that a guest which sends invalid requests can neither stop the virtio-fs server
-//! nor read an object outside its *view*, the set of store objects that it was given.
+//! Property tests that a guest which sends invalid requests cannot stop the virtio-fs server, write
+//! outside its RAM, or read an object outside its *view*, the set of store objects that it was given.
 //!
 //! The seed is fixed. Set `PROPTEST_CASES` for a longer search.
 
 use std::cell::RefCell;
-use std::mem::offset_of;
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode, OutHeader, ReadIn};
+use fuse_backend_rs::abi::fuse_abi::{Opcode, OutHeader};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use store_core::StorePath;
-use virtio_queue::desc::split::Descriptor;
 use vm_memory::ByteValued;
 
 use super::fixture::{StoreFixture, wait_until};
 use super::guest::{
-    AVAILABLE_RING, DESCRIPTOR_TABLE, FakeGuest, NEXT, QUEUE_SIZE, RAM_SIZE, REPLY_BUFFER,
-    REQUEST_BUFFER, USED_RING, WRITE, message, range,
+    AVAILABLE, Descriptor, FakeGuest, INDIRECT, INDIRECT_TABLE, NEXT, QUEUE_SIZE, RAM_SIZE,
+    REPLY_BUFFER, REQUEST_BUFFER, RING, USED, WRITE, message, range,
 };
-use crate::VirtioFs;
 use crate::node::{NodeId, TOP_ID};
 
 const SECRET: &[u8] = b"outside the guest's closure";
@@ -41,8 +38,7 @@ fn check<S: Strategy>(
     let lookup = exporter.whole_store_view().lookup(TOP_ID, secret.to_basename().as_bytes());
     let secret_id = lookup.unwrap().found.unwrap().id;
     let view = exporter.guest_view(&fixture.rootfs, [fixture.object.clone()].into()).unwrap();
-    let server = VirtioFs::serve(view, &fixture.path("socket")).unwrap();
-    let mut guest = FakeGuest::boot(&fixture.path("socket"), "ram");
+    let (server, mut guest) = FakeGuest::boot(view);
 
     let object = format!("store/{}", fixture.object.to_basename());
     let requests = requests(guest.find(&object).nodeid, secret_id, &secret);
@@ -57,6 +53,7 @@ fn check<S: Strategy>(
         let guest = &mut *guest.borrow_mut();
         attack(guest, case);
         guest.reset();
+        prop_assert!(guest.is_qemu_untouched());
         let run = guest.find(&format!("{object}/bin/run")).nodeid;
         prop_assert_eq!(guest.read(run, 0, 9).unwrap(), b"#!/bin/sh");
         prop_assert!(guest.read(secret_id, 0, 99).is_err());
@@ -99,13 +96,12 @@ fn size() -> impl Strategy<Value = u32> {
     prop_oneof![0..64_u32, 0..8192_u32, Just(1 << 20), Just(u32::MAX), any::<u32>()]
 }
 
-/// Generates descriptors that form loops, are indirect, or point outside the RAM or at the rings.
+/// Generates descriptors that never end, are indirect, or point outside the RAM or at the ring.
 fn descriptor() -> impl Strategy<Value = Descriptor> {
     let places = vec![
         0,
-        DESCRIPTOR_TABLE,
-        AVAILABLE_RING,
-        USED_RING,
+        RING,
+        INDIRECT_TABLE,
         REQUEST_BUFFER,
         REPLY_BUFFER,
         RAM_SIZE - 1,
@@ -114,8 +110,8 @@ fn descriptor() -> impl Strategy<Value = Descriptor> {
     ];
     let address = prop_oneof![6 => select(places), 2 => 0..RAM_SIZE, 1 => any::<u64>()];
     let length = prop_oneof![size(), (0..0x1_0002_u32).prop_map(|count| count * 16)];
-    (address, length, 0..8_u16, 0..6_u16)
-        .prop_map(|(address, length, flags, next)| Descriptor::new(address, length, flags, next))
+    (address, length, 0..8_u16)
+        .prop_map(|(address, length, flags)| Descriptor::new(address, length, flags))
 }
 
 #[test]
@@ -136,21 +132,21 @@ fn every_request_gets_a_reply_that_fits_and_holds_no_secret() {
 
 #[test]
 fn corrupt_chains_and_rings_leave_the_device_usable() {
-    let head = prop_oneof![8 => 0..2_u16, 1 => 0..QUEUE_SIZE * 2];
-    let index = proptest::option::weighted(0.3, prop_oneof![0..QUEUE_SIZE * 2, any::<u16>()]);
     check(
-        |requests| vec((requests, vec(descriptor(), 1..6), head, index), 4),
+        |requests| vec((requests, vec(descriptor(), 1..6), any::<bool>()), 4),
         |guest, chains| {
-            for ((opcode, node, body), mut table, head, index) in chains {
+            for ((opcode, node, body), mut chain, is_indirect) in chains {
                 // Descriptor 0 holds a real request, so that a reply is written to the random
                 // buffers.
                 let message = message(opcode, node, &body);
-                table.insert(0, Descriptor::new(REQUEST_BUFFER, message.len() as u32, NEXT, 1));
+                chain.insert(0, Descriptor::new(REQUEST_BUFFER, message.len() as u32, NEXT));
                 guest.write_ram(REQUEST_BUFFER, &message);
-                guest.offer(&table, head);
-                if let Some(index) = index {
-                    guest.publish(index);
+                if is_indirect {
+                    let table: Vec<_> = chain.into_iter().flat_map(Descriptor::encode).collect();
+                    guest.write_ram(INDIRECT_TABLE, &table);
+                    chain = vec![Descriptor::new(INDIRECT_TABLE, table.len() as u32, INDIRECT)];
                 }
+                guest.offer(&chain);
                 // A corrupt ring gives no reply to wait for. The pause only makes it likely that
                 // the server sees this chain, and the test passes either way.
                 std::thread::sleep(std::time::Duration::from_micros(300));
@@ -161,36 +157,49 @@ fn corrupt_chains_and_rings_leave_the_device_usable() {
 
 #[test]
 fn a_queue_that_refills_itself_can_be_stopped() {
-    // The descriptors make the used ring's index part of a READ request, whose offset is then that
-    // index times 256. At that offset, the file contains the index plus two. The reply is written
-    // over the available ring's index, so after every request one more is waiting.
-    let fixture = StoreFixture::new();
-    let mut counts = vec![0; 256 << 16];
-    for (used, record) in (0..=u16::MAX).zip(counts.chunks_mut(256)) {
-        record[..2].copy_from_slice(&used.wrapping_add(2).to_le_bytes());
+    // The reply to each request overwrites the half of the ring that the server is not using. The
+    // files that are read hold descriptors for that half, which make the next request.
+    const CHAIN_LENGTH: u16 = QUEUE_SIZE / 2;
+    const HALF_RING_SIZE: u32 = 16 * CHAIN_LENGTH as u32;
+    let request_length = message(0, 0, range(0, 0).as_slice()).len() as u32;
+    // The server takes four chains to go round the ring twice, after which the flags repeat.
+    let chain = |number: u64| {
+        let next_half = RING + (number + 1) % 2 * u64::from(HALF_RING_SIZE);
+        let mut chain = vec![Descriptor::new(REQUEST_BUFFER + 256 * number, request_length, NEXT)];
+        chain.resize(usize::from(CHAIN_LENGTH) - 2, Descriptor::new(0, 0, NEXT));
+        chain.push(Descriptor::new(REPLY_BUFFER, size_of::<OutHeader>() as u32, NEXT | WRITE));
+        chain.push(Descriptor::new(next_half, HALF_RING_SIZE, WRITE));
+        chain
+    };
+    let mut contents = Vec::new();
+    for number in 0..4 {
+        let offered = if number < 2 { AVAILABLE } else { USED };
+        for descriptor in chain(number) {
+            contents
+                .extend(Descriptor { flags: descriptor.flags | offered, ..descriptor }.encode());
+        }
     }
-    let counts = fixture.add_file("counts", &counts);
-    let server = VirtioFs::serve(fixture.guest_view(&[&counts]), &fixture.path("socket")).unwrap();
-    let mut guest = FakeGuest::boot(&fixture.path("socket"), "ram");
-    let node = guest.find(&format!("store/{}", counts.to_basename())).nodeid;
+    let fixture = StoreFixture::new();
+    let file = fixture.add_file("chains", &contents);
+    let (server, mut guest) = FakeGuest::boot(fixture.guest_view(&[&file]));
+    let node = guest.find(&format!("store/{}", file.to_basename())).nodeid;
     guest.reset();
+    for number in 0..4 {
+        let next_chain = range((number + 1) % 4 * u64::from(HALF_RING_SIZE), HALF_RING_SIZE);
+        let request = message(Opcode::Read as u32, node, next_chain.as_slice());
+        guest.write_ram(REQUEST_BUFFER + 256 * number, &request);
+    }
 
-    let message = message(Opcode::Read as u32, node, range(0, 2).as_slice());
-    let before = (size_of::<InHeader>() + offset_of!(ReadIn, offset) + 1) as u32;
-    let after = before + 2;
-    guest.write_ram(REQUEST_BUFFER, &message);
-    let table = [
-        Descriptor::new(REQUEST_BUFFER, before, NEXT, 1),
-        Descriptor::new(USED_RING + 2, 2, NEXT, 2),
-        Descriptor::new(REQUEST_BUFFER + u64::from(after), message.len() as u32 - after, NEXT, 3),
-        Descriptor::new(REPLY_BUFFER, size_of::<OutHeader>() as u32, NEXT | WRITE, 4),
-        Descriptor::new(AVAILABLE_RING + 2, 2, WRITE, 0),
-    ];
-    guest.offer(&table, 0);
-    wait_until("the queue has fed itself", || guest.used() > 1000);
-    let base = guest.stop();
-    assert_eq!(guest.used(), base);
-    guest.start(base);
-    wait_until("the queue feeds itself again", || guest.used().wrapping_sub(base) > 1000);
+    guest.offer(&chain(0));
+    for _ in 0..2 {
+        let interrupts = guest.attach_interrupt();
+        let mut count = 0;
+        wait_until("the queue has fed itself", || {
+            count += interrupts.read().unwrap_or(0);
+            count > 1000
+        });
+        let base = guest.stop();
+        guest.start(base);
+    }
     drop(server);
 }

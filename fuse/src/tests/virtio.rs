@@ -1,26 +1,23 @@
 //! Tests of the virtio-fs server, with a fake guest in the place of QEMU and a kernel.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
 
 use fuse_backend_rs::abi::fuse_abi::{
     Dirent, EntryOut, FsOptions, GetxattrIn, GetxattrOut, InitIn, InitOut, Opcode, OpenIn,
 };
 use rustix::io::Errno;
-use store_core::StorePath;
 use vm_memory::ByteValued;
 
-use super::fixture::{CAPABILITY, StoreFixture, large_contents, many_names, wait_until};
-use super::guest::{FakeGuest, REPLY_BUFFER, USED_RING, parse, range};
+use super::fixture::{CAPABILITY, StoreFixture, large_contents, many_names};
+use super::guest::{
+    Descriptor, FakeGuest, INDIRECT, INDIRECT_TABLE, NEXT, RAM_SIZE, REPLY_BUFFER, REQUEST_BUFFER,
+    WRITE, message, parse, range,
+};
 use crate::VirtioFs;
 use crate::node::{FOREVER, NodeId, TOP_ID};
 
-fn serve(fixture: &StoreFixture, extra_objects: &[&StorePath]) -> VirtioFs {
-    VirtioFs::serve(fixture.guest_view(extra_objects), &fixture.path("socket")).unwrap()
-}
-
 fn boot(fixture: &StoreFixture) -> (VirtioFs, FakeGuest) {
-    (serve(fixture, &[]), FakeGuest::boot(&fixture.path("socket"), "ram"))
+    FakeGuest::boot(fixture.guest_view(&[]))
 }
 
 /// Looks up `path` inside the fixture's object.
@@ -136,11 +133,9 @@ fn a_restored_guest_keeps_its_ids_and_its_waiting_request() {
     let state = guest.save();
     assert!(state.len() < 200);
 
-    // The second server takes over the socket's path while the first is still running.
     let late = fixture.add_file("late", b"late");
-    let successor = serve(&fixture, &[&late]);
     drop(server);
-    guest.move_to(&fixture.path("socket"));
+    let successor = guest.move_to(fixture.guest_view(&[&late]));
     guest.load(&state).unwrap();
     guest.start(base);
     assert_eq!(guest.receive().unwrap(), large_contents()[7..107]);
@@ -161,48 +156,38 @@ fn a_damaged_state_is_refused() {
 }
 
 #[test]
-fn written_pages_are_logged_for_migration() {
+fn a_reply_is_spread_over_the_buffers_of_an_indirect_table() {
     let fixture = StoreFixture::new();
     let (_server, mut guest) = boot(&fixture);
     let file = in_object(&fixture, &mut guest, "large");
-    let log = guest.log_writes();
-    guest.read(file, 0, 8192).unwrap();
-    guest.stop();
-    let mut bits = [0; 8];
-    log.read_exact_at(&mut bits, 0).unwrap();
-    assert_eq!(u64::from_le_bytes(bits), 1 << (USED_RING >> 12) | 0b111 << (REPLY_BUFFER >> 12));
+    let request = message(Opcode::Read as u32, file, range(5, 300_000).as_slice());
+    guest.write_ram(REQUEST_BUFFER, &request);
+    let parts = [(0x10_0000, 100_000), (0x10_0000 + 100_000, 50_000), (0x1_0000, 150_000)];
+    let mut table = vec![
+        Descriptor::new(REQUEST_BUFFER, 7, 0),
+        Descriptor::new(REQUEST_BUFFER + 7, request.len() as u32 - 7, 0),
+        Descriptor::new(REPLY_BUFFER, 16, WRITE),
+    ];
+    table.extend(parts.map(|(address, length)| Descriptor::new(address, length, WRITE)));
+    let table: Vec<_> = table.into_iter().flat_map(Descriptor::encode).collect();
+    guest.write_ram(INDIRECT_TABLE, &table);
+    guest.offer(&[Descriptor::new(INDIRECT_TABLE, table.len() as u32, INDIRECT)]);
+    assert_eq!(guest.wait_for_reply(), 300_016);
+    let received = parts.map(|(address, length)| guest.read_ram(address, length as usize));
+    assert!(received.concat() == large_contents()[5..300_005]);
 }
 
 #[test]
-fn dropping_frees_the_socket_and_the_ram_in_any_state() {
+fn a_buffer_that_reaches_beyond_the_ram_is_refused() {
     let fixture = StoreFixture::new();
-    let directory = fixture.path(&"a long name ".repeat(15));
-    fs::create_dir(&directory).unwrap();
-    let socket = directory.join("the socket");
-    let serve = || VirtioFs::serve(fixture.guest_view(&[]), &socket).unwrap();
-    let maps = || fs::read_to_string("/proc/self/maps").unwrap().matches("dropped-ram").count();
-
-    drop(serve());
-    assert!(!socket.exists());
-
-    let server = serve();
-    let mut guest = FakeGuest::boot(&socket, "dropped-ram");
+    let (_server, mut guest) = boot(&fixture);
+    let request = message(Opcode::Getattr as u32, TOP_ID, &[0; 16]);
+    guest.write_ram(REQUEST_BUFFER, &request);
+    for address in [RAM_SIZE - 199, RAM_SIZE, u64::MAX - 100] {
+        let request = Descriptor::new(REQUEST_BUFFER, request.len() as u32, NEXT);
+        guest.offer(&[request, Descriptor::new(address, 200, WRITE)]);
+        assert_eq!(guest.wait_for_reply(), 0);
+    }
+    assert!(guest.is_qemu_untouched());
     assert_ne!(guest.find("root").nodeid, 0);
-    assert_eq!(maps(), 2);
-    drop(server);
-    assert_eq!((maps(), socket.exists()), (1, false));
-    drop(guest);
-
-    let server = serve();
-    drop(FakeGuest::boot(&socket, "dropped-ram"));
-    wait_until("the RAM of a guest that has gone is unmapped", || maps() == 0);
-    assert!(server.first_error().is_none());
-}
-
-#[test]
-fn a_file_is_not_replaced_by_the_socket() {
-    let fixture = StoreFixture::new();
-    fs::write(fixture.path("socket"), "kept").unwrap();
-    assert!(VirtioFs::serve(fixture.guest_view(&[]), &fixture.path("socket")).is_err());
-    assert_eq!(fs::read(fixture.path("socket")).unwrap(), b"kept");
 }

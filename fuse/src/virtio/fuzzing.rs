@@ -2,23 +2,25 @@
 //! checks that no request can read an object outside the guest's *view*, the set of store objects
 //! that the guest was given.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use store_core::{Context, HashedFiles, Result, Store, StorePath};
-use virtio_queue::{Queue, QueueT};
-use vm_memory::{Bytes, GuestAddress};
 
+use super::memory::{GuestMemory, RamRegion};
+use super::queue::PackedQueue;
 use super::request;
-use super::ring::GuestRam;
 use crate::node::{NodeId, TOP_ID};
 use crate::{Exporter, FileSystemView};
 
 const RAM_SIZE: usize = 16 << 10;
 const DESCRIPTOR_COUNT: u16 = 4;
-/// The address of the node ID in a request that directly follows the descriptor table.
+/// The address of the node ID in a request that directly follows the ring of descriptors.
 const NODE_ID_ADDRESS: usize = 16 * DESCRIPTOR_COUNT as usize + 16;
-const AVAILABLE_RING_ADDRESS: u32 = RAM_SIZE as u32 - 256;
+/// The position of a new queue in vhost-user's encoding: index 0, with the wrap counter set.
+const QUEUE_START: u32 = 0x8000;
 /// The contents of the object that the view must not reveal.
 const SECRET: &str = "outside the closure";
 
@@ -62,19 +64,25 @@ pub fn fuzz_request(bytes: &[u8]) -> bool {
             _ => {}
         }
     }
-    let ram = GuestRam::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).expect("the RAM can be mapped");
-    ram.write_slice(&bytes, GuestAddress(0)).expect("the input fits in the RAM");
-    // The available ring has no flags and one entry, which is descriptor 0.
-    ram.write_slice(&[0, 0, 1, 0, 0, 0], GuestAddress(AVAILABLE_RING_ADDRESS.into()))
-        .expect("the ring fits in the RAM");
-    let mut queue = Queue::new(DESCRIPTOR_COUNT).expect("the size is a power of two");
-    queue.set_avail_ring_address(Some(AVAILABLE_RING_ADDRESS), None);
-    queue.set_ready(true);
-    let Some(chain) = queue.pop_descriptor_chain(&ram) else { return false };
-    let written = request::answer(&fixture.view, &ram, chain);
+    // A memory file stands in for the memory of QEMU.
+    let ram = File::from(memfd_create("ram", MemfdFlags::CLOEXEC).expect("the RAM can be created"));
+    ram.set_len(RAM_SIZE as u64).expect("the RAM can be created");
+    ram.write_all_at(&bytes, 0).expect("the input fits in the RAM");
+    let mut memory = GuestMemory::new(ram.try_clone().expect("the file can be duplicated"));
+    memory.regions.push(RamRegion { guest_address: 0, qemu_address: 0, size: RAM_SIZE as u64 });
+    let mut queue = PackedQueue::default();
+    queue.size = DESCRIPTOR_COUNT;
+    queue.set_base(QUEUE_START);
+    let mut written = 0;
+    queue.answer_next(&memory, |chain| {
+        written = request::answer(&fixture.view, chain);
+        written
+    });
 
+    let length = ram.metadata().expect("the file is open").len();
+    assert_eq!(length, RAM_SIZE as u64, "a guest has written outside its RAM");
     let mut ram_after = vec![0; RAM_SIZE];
-    ram.read_slice(&mut ram_after, GuestAddress(0)).expect("the buffer has the size of the RAM");
+    ram.read_exact_at(&mut ram_after, 0).expect("the buffer has the size of the RAM");
     assert!(has_secret(&bytes) || !has_secret(&ram_after), "a guest has read outside its view");
     written > 0
 }

@@ -1,40 +1,39 @@
 //! Answers one FUSE request from a guest, which arrives as a virtio descriptor chain. The answer
 //! comes from a *view*, a read-only file system that shows a chosen set of store objects.
 //!
-//! The message layouts and buffer types come from `fuse-backend-rs`, but its `Server` is not used.
+//! The message layouts come from `fuse-backend-rs`, but its `Server` is not used.
 //! That server allocates as much as a guest asks for in an `ioctl`, and cannot end a directory
 //! listing so that the guest does not cache it (see `reply::encode_listing`). Here, no number in a
 //! request determines an allocation's size.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::Read;
+use std::os::unix::fs::FileExt;
 
 use fuse_backend_rs::abi::fuse_abi::{
     AttrOut, FsOptions, GetxattrIn, GetxattrOut, InHeader, InitIn, InitOut, KERNEL_MINOR_VERSION,
     KERNEL_VERSION, Kstatfs, Opcode, OpenIn, OutHeader, ReadIn,
 };
-use fuse_backend_rs::transport::{Reader, VirtioFsWriter};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use vhost_user_backend::bitmap::BitmapMmapRegion;
-use virtio_queue::DescriptorChain;
 use vm_memory::ByteValued;
 
+use super::memory::GuestBuffer;
+use super::queue::Chain;
 use super::reply::{encode_attributes, encode_listing, encode_lookup};
-use super::ring::GuestRam;
 use crate::FileSystemView;
 use crate::node::{BLOCK_SIZE, FOREVER, FuseResult, MAX_NAME_LENGTH, NodeId};
-
-type RequestReader<'a> = Reader<'a, BitmapMmapRegion>;
-type ReplyWriter<'a> = VirtioFsWriter<'a, BitmapMmapRegion>;
 
 /// The largest read, in pages of 4 KiB. This is the most that Linux 6.12 allows.
 const MAX_PAGES: u16 = 256;
 const MAX_READ_SIZE: u32 = MAX_PAGES as u32 * 4096;
 
-/// The limit on the length of a chain. It is both the most buffers that `preadv` accepts and the
-/// largest size of a queue.
-const MAX_DESCRIPTORS: usize = 1024;
+/// Only this many bytes of a request are read. That is enough for every request that is served, because
+/// the longest has a header, a small structure and a file name.
+const MAX_REQUEST_SIZE: usize = 512;
+
+/// A file is copied to the guest in pieces of this size, which fit into the processor's cache.
+const COPY_BUFFER_SIZE: usize = 128 << 10;
 
 /// The FUSE options that are enabled if the guest's kernel offers them.
 ///
@@ -76,36 +75,35 @@ const MODIFYING_OPCODES: [Opcode; 15] = {
     ]
 };
 
-/// Answers the request in `chain`, and returns the number of bytes written to the chain's buffers.
-/// That number is 0 for a request that needs no reply, or is too malformed to get one.
-pub(super) fn answer(
-    view: &FileSystemView,
-    ram: &GuestRam,
-    chain: DescriptorChain<&GuestRam>,
-) -> u32 {
-    try_answer(view, ram, chain).unwrap_or(0)
+/// The body of a reply, which is being written to the guest's buffers behind the room for its header.
+struct ReplyBody<'a> {
+    buffer: &'a GuestBuffer<'a>,
+    length: usize,
 }
 
-fn try_answer(
-    view: &FileSystemView,
-    ram: &GuestRam,
-    chain: DescriptorChain<&GuestRam>,
-) -> Option<u32> {
-    if chain.clone().nth(MAX_DESCRIPTORS).is_some() {
-        return None;
-    }
-    let mut input = Reader::from_descriptor_chain(ram, chain.clone()).ok()?;
-    let request: InHeader = input.read_obj().ok()?;
-    let mut header = VirtioFsWriter::new(ram, chain).ok()?;
+/// Answers the request in `chain`, and returns the number of bytes written to the chain's buffers.
+/// That number is 0 for a request that needs no reply, or is too malformed to get one.
+pub(super) fn answer(view: &FileSystemView, chain: &Chain<'_>) -> u32 {
+    try_answer(view, chain).unwrap_or(0)
+}
+
+fn try_answer(view: &FileSystemView, chain: &Chain<'_>) -> Option<u32> {
     // FORGET has no buffer for a reply, so it ends here. It can be ignored, as node IDs are never
     // freed.
-    let mut body = header.split_at(size_of::<OutHeader>()).ok()?;
+    if chain.reply.length() < size_of::<OutHeader>() {
+        return None;
+    }
+    let mut bytes = vec![0; chain.request.length().min(MAX_REQUEST_SIZE)];
+    chain.request.read_at(0, &mut bytes).ok()?;
+    let mut input = &bytes[..];
+    let request: InHeader = read_struct(&mut input).ok()?;
+    let mut body = ReplyBody { buffer: &chain.reply, length: 0 };
     let (body_length, error) = match dispatch(view, &request, &mut input, &mut body) {
-        Ok(()) => (body.bytes_written(), 0),
+        Ok(()) => (body.length, 0),
         Err(errno) => (0, -errno.raw_os_error()),
     };
     let len = (size_of::<OutHeader>() + body_length) as u32;
-    header.write_obj(OutHeader { len, error, unique: request.unique }).ok()?;
+    chain.reply.write_at(0, OutHeader { len, error, unique: request.unique }.as_slice()).ok()?;
     Some(len)
 }
 
@@ -113,15 +111,15 @@ fn try_answer(
 fn dispatch(
     view: &FileSystemView,
     request: &InHeader,
-    input: &mut RequestReader,
-    out: &mut ReplyWriter,
+    input: &mut &[u8],
+    out: &mut ReplyBody<'_>,
 ) -> FuseResult<()> {
     let node = request.nodeid;
     // The opcode is compared as a number, because `Opcode::from` is unsound for the numbers that
     // the enum skips.
     let is = |opcode: Opcode| opcode as u32 == request.opcode;
     if is(Opcode::Lookup) {
-        write_reply(out, encode_lookup(&view.lookup(node, &read_name(input)?)?).as_slice())
+        write_reply(out, encode_lookup(&view.lookup(node, read_name(input)?)?).as_slice())
     } else if is(Opcode::Read) {
         read_file(view, node, read_struct(input)?, out)
     } else if is(Opcode::Readdir) || is(Opcode::Readdirplus) {
@@ -137,7 +135,7 @@ fn dispatch(
         write_reply(out, &view.link_target(node)?)
     } else if is(Opcode::Getxattr) {
         let GetxattrIn { size, .. } = read_struct(input)?;
-        write_xattr_reply(out, size, &view.xattr(node, &read_name(input)?)?)
+        write_xattr_reply(out, size, &view.xattr(node, read_name(input)?)?)
     } else if is(Opcode::Listxattr) {
         let GetxattrIn { size, .. } = read_struct(input)?;
         write_xattr_reply(out, size, &view.xattr_names(node)?)
@@ -194,47 +192,53 @@ fn negotiate(offer: InitIn) -> FuseResult<InitOut> {
     })
 }
 
-/// Answers READ, by reading from the store's file directly into the guest's pages.
+/// Answers READ, by copying from the store's file to the guest's pages.
 fn read_file(
     view: &FileSystemView,
     node: NodeId,
     request: ReadIn,
-    out: &mut ReplyWriter,
+    out: &mut ReplyBody<'_>,
 ) -> FuseResult<()> {
-    if request.size > MAX_READ_SIZE || request.size as usize > out.available_bytes() {
+    let room = out.buffer.length() - size_of::<OutHeader>();
+    if request.size > MAX_READ_SIZE || request.size as usize > room {
         return Err(Errno::INVAL);
     }
+    // Writing fails if QEMU has just ended. That must not be reported as a fault of the store's file.
+    let mut written = Ok(());
     view.read(node, request.offset, request.size, |file: &mut File, count| {
-        while let copied = out.bytes_written()
-            && copied < count
-        {
+        let mut buffer = vec![0; count.min(COPY_BUFFER_SIZE)];
+        while written.is_ok() && out.length < count {
+            let piece = &mut buffer[..COPY_BUFFER_SIZE.min(count - out.length)];
             // A short reply would make the kernel believe that the file ends there.
-            if out.write_from_at(&mut *file, count - copied, request.offset + copied as u64)? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
+            file.read_exact_at(piece, request.offset + out.length as u64)?;
+            written = write_reply(out, piece);
         }
         Ok(())
-    })
+    })?;
+    written
 }
 
-fn read_struct<T: ByteValued>(input: &mut RequestReader) -> FuseResult<T> {
-    input.read_obj().or(Err(Errno::INVAL))
+fn read_struct<T: ByteValued + Default>(input: &mut &[u8]) -> FuseResult<T> {
+    let mut value = T::default();
+    input.read_exact(value.as_mut_slice()).or(Err(Errno::INVAL))?;
+    Ok(value)
 }
 
-/// Reads the zero-terminated name that ends a request.
-fn read_name(input: &mut RequestReader) -> FuseResult<Vec<u8>> {
-    let mut name = vec![0; input.available_bytes().min(MAX_NAME_LENGTH as usize + 1)];
-    input.read_exact(&mut name).or(Err(Errno::INVAL))?;
-    name.truncate(name.iter().position(|&byte| byte == 0).ok_or(Errno::NAMETOOLONG)?);
-    Ok(name)
+/// Returns the zero-terminated name that ends a request.
+fn read_name(input: &[u8]) -> FuseResult<&[u8]> {
+    let length = input.iter().take(MAX_NAME_LENGTH as usize + 1).position(|&byte| byte == 0);
+    Ok(&input[..length.ok_or(Errno::NAMETOOLONG)?])
 }
 
-fn write_reply(out: &mut ReplyWriter, bytes: &[u8]) -> FuseResult<()> {
-    out.write_all(bytes).or(Err(Errno::INVAL))
+/// Appends to the body of the reply.
+fn write_reply(out: &mut ReplyBody<'_>, bytes: &[u8]) -> FuseResult<()> {
+    out.buffer.write_at(size_of::<OutHeader>() + out.length, bytes).or(Err(Errno::INVAL))?;
+    out.length += bytes.len();
+    Ok(())
 }
 
 /// Answers GETXATTR or LISTXATTR. A `buffer_size` of 0 asks only for the size of the value.
-fn write_xattr_reply(out: &mut ReplyWriter, buffer_size: u32, value: &[u8]) -> FuseResult<()> {
+fn write_xattr_reply(out: &mut ReplyBody<'_>, buffer_size: u32, value: &[u8]) -> FuseResult<()> {
     if buffer_size == 0 {
         write_reply(out, GetxattrOut { size: value.len() as u32, padding: 0 }.as_slice())
     } else if value.len() > buffer_size as usize {

@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
 use store_agent::container::SupervisorRequest;
 use store_core::{Context, Error, Result};
+use store_vmimage::{ChangedVolume, Volume};
 
 use super::bridge::FrameBridge;
 use super::host::USE_GUEST_HINT;
@@ -131,8 +132,16 @@ impl Machine for Container {
         unsupported("snapshots")
     }
 
-    fn ram(&self) -> Option<&File> {
-        None
+    fn changed_ram(&self) -> Result<ChangedVolume<'_>> {
+        unsupported("snapshots")
+    }
+
+    fn rebase_ram(&self, _saved: Volume) -> Result<()> {
+        unsupported("snapshots")
+    }
+
+    fn private_memory(&self) -> u64 {
+        0
     }
 
     fn set_link(&self, up: bool) -> Result<()> {

@@ -13,17 +13,22 @@ use super::{Accelerator, tsc};
 
 /// The directory in QEMU's sandbox that holds the kernel and the initramfs.
 pub(super) const BOOT_DIR: &str = "/image";
-/// The writable directory in QEMU's sandbox that holds the disks and [`VIRTIOFS_SOCKET`].
+/// The directory in QEMU's sandbox that QEMU can write to, for its saved state and for screenshots.
 pub(super) const MACHINE_DIR: &str = "/machine";
-/// The name of the socket through which QEMU reaches the virtio-fs server.
-pub(super) const VIRTIOFS_SOCKET: &str = "virtiofs";
+/// The path in QEMU's sandbox of the library `private_ram.c`, which makes the RAM copy-on-write.
+pub(super) const PRELOAD_PATH: &str = "/private_ram.so";
+/// The directory in QEMU's sandbox from which that library maps the files of a snapshot.
+pub(super) const LAYERS_DIR: &str = "/layers";
 
 pub(super) const RAM_FD: RawFd = 3;
 pub(super) const AGENT_FD: RawFd = 4;
 pub(super) const MONITOR_FD: RawFd = 5;
-/// The descriptor of the first network interface's socket to the switch. The other interfaces get
-/// the following numbers.
-pub(super) const FIRST_PORT_FD: RawFd = 6;
+/// The socket on which the library at [`PRELOAD_PATH`] receives its requests.
+pub(super) const RAM_CONTROL_FD: RawFd = 6;
+pub(super) const VIRTIOFS_FD: RawFd = 7;
+/// The descriptors from this number on are the sockets of the disks, and then those of the network
+/// interfaces.
+pub(super) const FIRST_DEVICE_FD: RawFd = 8;
 
 const KERNEL_PARAMS: &[&str] = &[
     "console=ttyS0",
@@ -138,32 +143,35 @@ pub(super) fn credential(file: &str) -> Vec<String> {
     split(&format!("-smbios type=11,path={MACHINE_DIR}/{file}"))
 }
 
-/// Returns the file name of a disk. Disk 0 holds the writable layer of the root file system.
-pub(super) fn disk(number: usize) -> String {
+/// The arguments for virtio-fs. The file system server works only with a packed virtqueue.
+pub(super) fn virtiofs() -> Vec<String> {
+    split(&format!(
+        "-chardev socket,id=files,fd={VIRTIOFS_FD}
+         -device vhost-user-fs-pci,chardev=files,tag={FILE_SYSTEM_TAG},queue-size=1024,packed=on"
+    ))
+}
+
+/// Returns the name of a disk, which the guest sees as its serial number.
+pub(super) fn disk_name(number: usize) -> String {
     format!("disk{number}")
 }
 
-/// The arguments for virtio-fs and the disks. `boot_from` is the index of an additional disk to
-/// boot from.
+/// The arguments for a disk whose NBD server is at the socket `descriptor`.
 ///
-/// A guest's flush only reaches the host's page cache, which is durable enough for a test. An I/O
-/// error on the host pauses the guest and so ends the test. The guest therefore never mistakes the
-/// host's error for an error of its own disk.
-pub(super) fn storage(hardware: &Hardware, boot_from: Option<usize>) -> Vec<String> {
-    let disks = (0..=hardware.empty_disks.len()).map(|number| {
-let name = disk(number);
-let is_boot_disk = boot_from.is_some_and(|index| index + 1 == number);
-        format!(
-            " -drive if=none,id={name},format=raw,cache=unsafe,discard=unmap,werror=stop,rerror=stop,file={MACHINE_DIR}/{name}
-              -device virtio-blk-pci,drive={name},serial={name}{}",
-            if is_boot_disk { ",bootindex=0" } else { "" }
-        )
-    });
+/// An I/O error on the host pauses the guest and so ends the test. The guest therefore never mistakes
+/// the host's error for an error of its own disk.
+pub(super) fn disk(number: usize, descriptor: RawFd, is_boot_disk: bool) -> Vec<String> {
+    let name = disk_name(number);
     split(&format!(
-        "-chardev socket,id=files,path={MACHINE_DIR}/{VIRTIOFS_SOCKET}
-         -device vhost-user-fs-pci,chardev=files,tag={FILE_SYSTEM_TAG},queue-size=1024 {}",
-        disks.collect::<String>()
+        "-drive if=none,id={name},driver=nbd,server.type=fd,server.str={descriptor},discard=unmap,werror=stop,rerror=stop
+         -device virtio-blk-pci,drive={name},serial={name}{}",
+        if is_boot_disk { ",bootindex=0" } else { "" }
     ))
+}
+
+/// Returns QEMU's ID for a network interface.
+pub(super) fn interface_id(number: usize) -> String {
+    format!("card{number}")
 }
 
 /// The arguments for a network interface that is connected to the socket at `descriptor`. Without a
@@ -172,11 +180,16 @@ let is_boot_disk = boot_from.is_some_and(|index| index + 1 == number);
 /// `guest_announce=off` avoids a crash in QEMU 10.0. We restore guests without the announcement of
 /// their MAC addresses that normally follows a migration. QEMU then frees the timer for those
 /// announcements, but still uses that timer when the guest resets the device.
-pub(super) fn network_interface(descriptor: RawFd, mac: Option<[u8; 6]>) -> Vec<String> {
+pub(super) fn network_interface(
+    number: usize,
+    descriptor: RawFd,
+    mac: Option<[u8; 6]>,
+) -> Vec<String> {
+    let id = interface_id(number);
     let mac = mac.map(|mac| format!(",mac={}", mac.map(|byte| format!("{byte:02x}")).join(":")));
     split(&format!(
-        "-netdev stream,id=net{descriptor},server=off,addr.type=fd,addr.str={descriptor}
-         -device virtio-net-pci,id=card{descriptor},netdev=net{descriptor},romfile=,guest_announce=off{}",
+        "-netdev stream,id=net{number},server=off,addr.type=fd,addr.str={descriptor}
+         -device virtio-net-pci,id={id},netdev=net{number},romfile=,guest_announce=off{}",
         mac.unwrap_or_default()
     ))
 }

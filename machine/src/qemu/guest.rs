@@ -3,78 +3,60 @@
 //! The *agent* is our program inside each machine, which carries out the host's requests. QMP is
 //! QEMU's control protocol.
 
-use std::fs::File;
-use std::io::{PipeReader, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use store_core::{Context, Error, Result, ScratchDirectory};
-use store_fuse::VirtioFs;
-use store_sandbox::{Sandbox, SandboxProcess};
+use store_core::{Context, Error, Result};
+use store_vmimage::{ChangedVolume, Volume};
 
-use super::arguments::{FIRST_PORT_FD, MACHINE_DIR};
+use super::arguments::{self, MACHINE_DIR};
 use super::migration::{self, DeviceState, SavedMachine};
+use super::process::{KILLED, QemuConnections, QemuProcess};
 use super::qmp::QmpClient;
 use super::{keys, output_file};
 use crate::agent::SavedConnection;
 use crate::console::Console;
-use crate::{AgentClient, Disks, Machine, Observer, StopReason, sandbox_error};
+use crate::disks::NbdServer;
+use crate::{AgentClient, Machine, Observer, StopReason};
 
 const SCREENSHOT: &str = "screen.png";
-const KILLED: &str = "QEMU was killed, perhaps because the host is out of memory";
 
-/// The host's ends of the sockets, the pipe and the file that QEMU is given.
-pub(super) struct QemuHandles {
-    pub agent: UnixStream,
-    /// A duplicate of QEMU's end of the agent's socket. A snapshot uses it to find the bytes that
-    /// QEMU has not read.
-    pub agent_peer: UnixStream,
-    /// The QMP socket.
-    pub monitor: UnixStream,
-    /// The serial console's input.
-    pub keyboard: UnixStream,
-    pub console: PipeReader,
-    pub ram: File,
-}
-
-/// A guest's virtio-fs server and disks. Both must outlive the QEMU process.
-pub(super) struct GuestStorage {
-    pub file_server: VirtioFs,
-    pub disks: Arc<Disks>,
-}
-
-/// A QEMU process that has been started. Dropping it kills the process.
+/// A guest that a test is connected to. Dropping it kills QEMU.
 pub(super) struct QemuGuest {
-    process: SandboxProcess,
+    process: QemuProcess,
     agent: AgentClient,
     agent_peer: UnixStream,
     monitor: QmpClient,
     keyboard: UnixStream,
     console: Console,
-    ram: File,
+    /// The ID of the next request to the agent at the latest [`Machine::capture`]. It is `None` if QEMU had
+    /// not read all earlier requests by then.
+    request_id_at_capture: Mutex<Option<u32>>,
+    /// Is set if the RAM has been lost, because it could not be mapped again after a snapshot.
+    ram_fault: OnceLock<String>,
     /// Serialises screenshots, which all use the same file.
     screenshot_lock: Mutex<()>,
-    storage: GuestStorage,
     /// Whether losing the agent is a fault. This is false for a system that was booted from a disk,
     /// because such a system stops its agent like any other service.
     pub needs_agent: bool,
 }
 
 impl QemuGuest {
-    pub(super) fn start(
-        sandbox: Sandbox,
-        handles: QemuHandles,
+    /// Connects to a new QEMU. `connection` comes from a snapshot, or is the default value for a guest
+    /// that is booting.
+    pub(super) fn connect(
+        process: QemuProcess,
+        connections: QemuConnections,
         connection: SavedConnection,
-        storage: GuestStorage,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
-        let QemuHandles { agent, agent_peer, monitor, keyboard, console, ram } = handles;
+        let QemuConnections { agent, agent_peer, monitor, keyboard, console, .. } = connections;
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).context("create a socket")?;
-        let process = sandbox.spawn().map_err(sandbox_error)?;
         let agent = AgentClient::connect(agent, connection, observer.clone())?;
         let monitor = QmpClient::connect(monitor, observer.clone())?;
         let console = Console::listen(console, observer);
@@ -85,19 +67,23 @@ impl QemuGuest {
             monitor,
             keyboard,
             console,
-            ram,
+            request_id_at_capture: Mutex::default(),
+            ram_fault: OnceLock::new(),
             screenshot_lock: Mutex::default(),
-            storage,
             needs_agent: true,
         })
     }
 
-    /// Loads the saved state of the devices into a QEMU that waits for it. The RAM must already be
-    /// filled.
-    pub(super) fn load(&self, devices: DeviceState) -> Result<()> {
-        migration::load(&self.monitor, self.directory(), devices).map_err(|error| {
+    /// Loads the saved RAM and devices into a QEMU that waits for them.
+    pub(super) fn load(&self, ram: Volume, devices: DeviceState) -> Result<()> {
+        // The first step also waits until QEMU has finished starting, and so has set up the RAM.
+        let result =
+            migration::configure(&self.monitor).and_then(|()| self.process.ram.map(ram)).and_then(
+                |()| migration::load(&self.monitor, &self.process.machine_directory(), devices),
+            );
+        result.map_err(|error| {
             // QEMU exits if the state does not fit its devices.
-            match self.process.wait_timeout(Duration::from_millis(100)) {
+            match self.process.sandbox.wait_timeout(Duration::from_millis(100)) {
                 Some(status) if status.signal() == Some(libc::SIGKILL) => Error::host(KILLED),
                 Some(status) => Error::failure(format!(
                     "QEMU rejects the saved device state, and exits with {status}"
@@ -105,10 +91,6 @@ impl QemuGuest {
                 None => error,
             }
         })
-    }
-
-    fn directory(&self) -> &ScratchDirectory {
-        &self.storage.disks.directory
     }
 }
 
@@ -121,12 +103,16 @@ impl Machine for QemuGuest {
         if let Some(fault) = self.agent.fault() {
             return Some(StopReason::Fault(fault.to_owned()));
         }
-        if let Some(fault) = self.storage.file_server.first_error() {
+        if let Some(fault) = self.process.file_server.first_error() {
             return Some(StopReason::HostFault(format!(
                 "the host cannot serve its files: {fault}"
             )));
         }
-        let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
+        let disk_fault = self.process.disk_servers.iter().find_map(NbdServer::first_error);
+        if let Some(fault) = disk_fault.or(self.ram_fault.get().map(String::as_str)) {
+            return Some(StopReason::HostFault(fault.to_owned()));
+        }
+        let Some(status) = self.process.sandbox.wait_timeout(Duration::ZERO) else {
             if let Some(cause) = self.monitor.unrequested_pause() {
                 return Some(StopReason::HostFault(cause));
             }
@@ -146,8 +132,11 @@ impl Machine for QemuGuest {
     }
 
     fn kill(&self) {
-        self.process.kill();
-        self.process.wait();
+        self.process.sandbox.kill();
+        self.process.sandbox.wait();
+        for server in &self.process.disk_servers {
+            server.stop();
+        }
         self.console.finish();
     }
 
@@ -160,10 +149,12 @@ impl Machine for QemuGuest {
     }
 
     fn capture(&self) -> Result<Vec<u8>> {
+        let request_id = self.agent.next_request_id();
         // QEMU may still hold output for the agent's socket, and writes it as soon as there is
         // room. So the connection is drained both before and after the devices are saved.
         let undelivered = self.agent.save_state(&self.agent_peer)?.undelivered;
-        let devices = migration::save(&self.monitor, self.directory())?;
+        migration::configure(&self.monitor)?;
+        let devices = migration::save(&self.monitor, &self.process.machine_directory())?;
         self.console.drain()?;
         let connection = self.agent.save_state(&self.agent_peer)?;
         // If QEMU has read request bytes meanwhile, it is unknown whether the saved devices contain
@@ -173,15 +164,33 @@ impl Machine for QemuGuest {
                 "QEMU has read requests to an agent while it was being saved",
             ));
         }
+        *self.request_id_at_capture.lock() = undelivered.is_empty().then_some(request_id);
         Ok(SavedMachine { connection, devices }.encode())
     }
 
-    fn ram(&self) -> Option<&File> {
-        Some(&self.ram)
+    fn changed_ram(&self) -> Result<ChangedVolume<'_>> {
+        self.process.ram.changes()
+    }
+
+    fn rebase_ram(&self, saved: Volume) -> Result<()> {
+        // QEMU copies requests for the agent into the RAM even while the guest is paused. If it may have
+        // done so since the guest was saved, the guest keeps its own pages.
+        let request_id = self.request_id_at_capture.lock().take();
+        let Some(_held_requests) = request_id.and_then(|id| self.agent.hold_requests(id)) else {
+            return Ok(());
+        };
+        self.process.ram.map(saved).inspect_err(|error| {
+            let _ = self.ram_fault.set(error.message.clone());
+            self.kill();
+        })
+    }
+
+    fn private_memory(&self) -> u64 {
+        self.process.ram.private_bytes()
     }
 
     fn set_link(&self, up: bool) -> Result<()> {
-        let interface = format!("card{FIRST_PORT_FD}");
+        let interface = arguments::interface_id(0);
         self.monitor.execute("set_link", json!({ "name": interface, "up": up })).map(drop)
     }
 
@@ -197,7 +206,7 @@ impl Machine for QemuGuest {
         let _guard = self.screenshot_lock.lock();
         let filename = format!("{MACHINE_DIR}/{SCREENSHOT}");
         self.monitor.execute("screendump", json!({ "filename": filename, "format": "png" }))?;
-        output_file::read(&self.directory().join(SCREENSHOT))
+        output_file::read(&self.process.machine_directory().join(SCREENSHOT))
     }
 
     fn monitor(&self, command: &str) -> Result<String> {
@@ -213,7 +222,6 @@ impl Machine for QemuGuest {
 
 impl Drop for QemuGuest {
     fn drop(&mut self) {
-        // The file system server and the disks are dropped after this, when QEMU has ended.
         self.kill();
     }
 }

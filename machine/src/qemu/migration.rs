@@ -1,15 +1,16 @@
 //! Saves and loads the state of QEMU's devices, by migrating to or from a file. The migration
-//! leaves the RAM out, because a snapshot copies the RAM directly from the file that backs it.
+//! leaves the RAM out, because `store` saves and restores the RAM itself (see `ram.rs`).
 //!
 //! QEMU runs in a sandbox and is not trusted, because a guest may have taken it over.
 
 use std::fs;
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use store_core::{Context, Error, Result, ScratchDirectory, files};
+use store_core::{Context, Error, Result, files};
 
 use super::arguments::MACHINE_DIR;
 use super::output_file;
@@ -47,9 +48,18 @@ impl SavedMachine {
     }
 }
 
+/// Sets QEMU's options for migrating. This must be called before [`save`] or [`load`].
+pub(super) fn configure(monitor: &QmpClient) -> Result<()> {
+    let without_ram = json!([{ "capability": "x-ignore-shared", "state": true }]);
+    monitor.execute("migrate-set-capabilities", json!({ "capabilities": without_ram }))?;
+    // A restored guest is on a new virtual Ethernet switch, so it need not announce its addresses.
+    let settings = json!({ "announce-rounds": 0, "max-bandwidth": 1_u64 << 40 });
+    monitor.execute("migrate-set-parameters", settings).map(drop)
+}
+
 /// Saves the devices of a paused guest. `directory` is the host's path of QEMU's writable
 /// directory.
-pub(super) fn save(monitor: &QmpClient, directory: &ScratchDirectory) -> Result<DeviceState> {
+pub(super) fn save(monitor: &QmpClient, directory: &Path) -> Result<DeviceState> {
     let events = monitor.events().iter().map(Value::to_string).collect();
     migrate(monitor, "migrate")?;
     let stream = output_file::read(&directory.join(STATE_FILE))?;
@@ -58,11 +68,7 @@ pub(super) fn save(monitor: &QmpClient, directory: &ScratchDirectory) -> Result<
 }
 
 /// Loads the devices into a QEMU that was started with `-incoming defer`.
-pub(super) fn load(
-    monitor: &QmpClient,
-    directory: &ScratchDirectory,
-    devices: DeviceState,
-) -> Result<()> {
+pub(super) fn load(monitor: &QmpClient, directory: &Path, devices: DeviceState) -> Result<()> {
     let file = directory.join(STATE_FILE);
     // QEMU could have left a symbolic link here, which the write would follow.
     files::remove(&file)?;
@@ -76,11 +82,6 @@ pub(super) fn load(
 /// Runs the QMP command `migrate` or `migrate-incoming` on [`STATE_FILE`], and waits for it to
 /// finish.
 fn migrate(monitor: &QmpClient, command: &str) -> Result<()> {
-    let without_ram = json!([{ "capability": "x-ignore-shared", "state": true }]);
-    monitor.execute("migrate-set-capabilities", json!({ "capabilities": without_ram }))?;
-    // A restored guest is on a new virtual Ethernet switch, so it need not announce its addresses.
-    let settings = json!({ "announce-rounds": 0, "max-bandwidth": 1_u64 << 40 });
-    monitor.execute("migrate-set-parameters", settings)?;
     monitor.execute(command, json!({ "uri": format!("file:{MACHINE_DIR}/{STATE_FILE}") }))?;
     let start_time = Instant::now();
     // The status is polled, because migration events would end up in the queue that the test script

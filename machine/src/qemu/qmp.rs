@@ -44,8 +44,6 @@ struct EventState {
     may_pause: bool,
     /// Whether the guest was paused although no command asked for that.
     has_paused_itself: bool,
-    /// The first I/O error on the host for which QEMU has paused the guest.
-    disk_error: Option<String>,
     /// The reason in the `SHUTDOWN` event, such as "guest-reset".
     shutdown_reason: Option<String>,
     /// When the guest closed the virtio-serial port of the agent, which is our program inside the
@@ -117,11 +115,9 @@ impl QmpClient {
 
     /// Returns the reason if QEMU has paused the guest without being asked to.
     pub(super) fn unrequested_pause(&self) -> Option<String> {
-        let state = self.state.lock();
-        if state.disk_error.is_some() || !state.has_paused_itself {
-            return state.disk_error.clone();
+        if !self.state.lock().has_paused_itself {
+            return None;
         }
-        drop(state);
         let reply = self.execute("query-status", json!({})).unwrap_or_default();
         Some(format!(
             "QEMU has paused it, in the state '{}'",
@@ -166,9 +162,6 @@ fn listen(
             if name == "STOP" && !state.may_pause {
                 state.has_paused_itself = true;
             }
-            if name == "BLOCK_IO_ERROR" && message["data"]["action"] == "stop" {
-                state.disk_error.get_or_insert_with(|| describe_disk_error(&message["data"]));
-            }
             if name == "VSERPORT_CHANGE" {
                 let is_closed = message["data"]["open"] == false;
                 state.port_closed = if is_closed { Some(Instant::now()) } else { None };
@@ -184,12 +177,6 @@ fn listen(
             observer.qmp_event_queued();
         }
     }
-}
-
-/// Turns the data of a `BLOCK_IO_ERROR` event into a message for the user.
-fn describe_disk_error(data: &Value) -> String {
-    let [operation, reason] = ["operation", "reason"].map(|key| data[key].as_str().unwrap_or("?"));
-    format!("the host cannot {operation} its disk image, which is in the store directory: {reason}")
 }
 
 #[cfg(test)]
@@ -219,14 +206,5 @@ mod tests {
         }
         monitor.execute("set_link", json!({})).unwrap();
         assert!(monitor.unrequested_pause().unwrap().contains("'internal-error'"));
-    }
-
-    #[test]
-    fn a_full_disk_is_a_fault_even_during_a_requested_pause() {
-        let monitor = monitor(
-            r#"{"event": "BLOCK_IO_ERROR", "data": {"action": "stop", "operation": "write", "reason": "No space left on device"}}"#,
-        );
-        monitor.freeze(true).unwrap();
-        assert!(monitor.unrequested_pause().unwrap().ends_with("No space left on device"));
     }
 }

@@ -20,6 +20,7 @@ use store_core::{
 use store_fuse::Exporter;
 use store_vmimage::{Hardware, MachineImage, Manifest, SnapshotWriter};
 
+use super::process::QemuLauncher;
 use super::{Accelerator, Qemu};
 use crate::{AgentReply, Backend, Disks, LaunchOptions, Machine, Observer, StopReason, Switch};
 
@@ -64,16 +65,18 @@ impl Trial<'_> {
         let scratch = self.store.scratch()?;
         let temporary_store = Arc::new(Store::open(&scratch.join("store"))?);
         let rootfs = create_rootfs(&temporary_store)?;
+        let boot_image = HashedFiles::read(&self.store.real_path(self.boot_image), None)?;
+        let boot_image = temporary_store.add_source("boot-image", boot_image)?;
         let hardware =
             Hardware { memory_size: 256, disk_size: 1024, cores: 1, ..Hardware::default() };
         let mut running = RunningTrial {
-            qemu: Qemu {
-                store: self.store.clone(),
+            qemu: Qemu::with_launcher(QemuLauncher {
+                store: temporary_store.clone(),
                 exporter: Arc::new(Exporter::new(temporary_store.clone())),
                 tools: self.tools.to_owned(),
                 accelerator,
-            },
-            manifest: Manifest::bare_guest(GUEST_NAME, hardware, self.boot_image.clone(), rootfs),
+            }),
+            manifest: Manifest::bare_guest(GUEST_NAME, hardware, boot_image, rootfs),
             console: Arc::default(),
             step: "boot",
         };
@@ -122,7 +125,7 @@ impl RunningTrial {
         disks: &Disks,
         writer: &SnapshotWriter<'_>,
     ) -> Result<()> {
-        let (boot_timeout, timeout) = timeouts(self.qemu.accelerator);
+        let (boot_timeout, timeout) = timeouts(self.qemu.launcher.accelerator);
         request(guest, AgentCommand::Ping, boot_timeout)?;
 
         self.step = "read its files over virtio-fs";
@@ -131,12 +134,12 @@ impl RunningTrial {
 
         self.step = "be saved in a snapshot";
         guest.set_frozen(true)?;
-        disks.save(Some(guest), writer, GUEST_NAME, None)?;
+        disks.save(Some(guest), writer, GUEST_NAME)?;
         Ok(())
     }
 
     fn resume(&mut self, guest: &dyn Machine) -> Result<()> {
-        let (_, timeout) = timeouts(self.qemu.accelerator);
+        let (_, timeout) = timeouts(self.qemu.launcher.accelerator);
         guest.set_frozen(false)?;
         request(guest, AgentCommand::Ping, timeout)?;
 

@@ -9,7 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use super::disk_usage;
 use crate::layout::{
-    CACHE, CACHE_ENTRIES, OTHER_OWNER_ROOTFS_COPIES, PROCESSES, ROOTFS_COPIES, lock_store_directory,
+    CACHE, CACHE_ENTRIES, OTHER_OWNER_ROOTFS_COPIES, PROCESSES, ROOTFS_COPIES, UNPACKED_SNAPSHOTS,
+    lock_store_directory,
 };
 use crate::{Result, Store, files};
 
@@ -32,9 +33,11 @@ pub(super) struct CacheItem {
 impl CacheItem {
     /// Lists the removable items. The few plain files directly in `cache/` are never removed. Nor
     /// does the list have the copies of root file systems, with their layers merged, that build
-    /// sandboxes mount. Each copy is removed together with the store object that it was made from.
+    /// sandboxes mount, or the unpacked copies of snapshots. Each copy is removed together with the
+    /// store object that it was made from.
     pub(super) fn list(store: &Store) -> Result<Vec<Self>> {
-        let handled_separately = [CACHE_ENTRIES, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES];
+        let handled_separately =
+            [CACHE_ENTRIES, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, UNPACKED_SNAPSHOTS];
         let mut items = Vec::new();
         for name in store.list(CACHE)? {
             let path = store.directory().join(CACHE).join(name);

@@ -10,7 +10,7 @@ use std::path::Path;
 use crate::blobs::StoreBlob;
 use crate::layout::{
     ADDED_BYTES_FILE, CACHE_ENTRIES, FAILURES, FORMAT_FILE, MEASUREMENT_FILE, OBSOLETE_INDEX_FILES,
-    OTHER_OWNER_ROOTFS_COPIES, PROTECTED, ROOTFS_COPIES, SUBDIRECTORIES,
+    OTHER_OWNER_ROOTFS_COPIES, PROTECTED, ROOTFS_COPIES, SUBDIRECTORIES, UNPACKED_SNAPSHOTS,
 };
 use crate::{EntryKind, Store, Tree};
 
@@ -54,7 +54,14 @@ pub(super) fn of_directories_and_symlinks(tree: &Tree) -> u64 {
 /// and files, and of the lists of past test failures.
 pub(super) fn overhead(store: &Store) -> u64 {
     // The empty name is the store directory itself.
-    let directories = ["", ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, CACHE_ENTRIES, PROTECTED];
+    let directories = [
+        "",
+        ROOTFS_COPIES,
+        OTHER_OWNER_ROOTFS_COPIES,
+        UNPACKED_SNAPSHOTS,
+        CACHE_ENTRIES,
+        PROTECTED,
+    ];
     let files = [FORMAT_FILE, ADDED_BYTES_FILE, MEASUREMENT_FILE];
     let mut bytes = 0;
     for name in SUBDIRECTORIES.iter().chain(&OBSOLETE_INDEX_FILES).chain(&directories).chain(&files)

@@ -265,6 +265,11 @@ impl InventoryObject {
                 shared_files.push((file, disk_usage::of_file(metadata)));
             });
         }
+        if path.name().starts_with("snapshot-") {
+            disk_usage::walk(&store.unpacked_snapshot_path(path), |metadata| {
+                own_bytes += disk_usage::of_file(metadata);
+            });
+        }
         let references = Some(Vec::from_iter(info.references));
         Ok(Self { last_used, references, deriver: info.deriver, own_bytes, shared_files })
     }

@@ -19,15 +19,22 @@ use super::disk_usage;
 use super::inventory::Inventory;
 use crate::layout::{
     BLOBS, IGNORED, LOGS, OBJECTS, OBSOLETE_INDEX_FILES, OTHER_OWNER_ROOTFS_COPIES, PROTECTED,
-    ROOTFS_COPIES, parse_basename,
+    ROOTFS_COPIES, UNPACKED_SNAPSHOTS, parse_basename,
 };
 use crate::{Digest, Result, Store, files};
 
 /// The registration lock is released after this many deletions, so that other commands can proceed.
 const DELETIONS_PER_LOCK: usize = 256;
 /// The directories whose entries are named after the object that they belong to.
-const PER_OBJECT_DIRECTORIES: [&str; 6] =
-    [OBJECTS, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, LOGS, IGNORED, PROTECTED];
+const PER_OBJECT_DIRECTORIES: [&str; 7] = [
+    OBJECTS,
+    ROOTFS_COPIES,
+    OTHER_OWNER_ROOTFS_COPIES,
+    UNPACKED_SNAPSHOTS,
+    LOGS,
+    IGNORED,
+    PROTECTED,
+];
 
 /// Deletes the blobs that no object in `inventory` uses. The caller must hold the registration
 /// lock.

@@ -1,7 +1,8 @@
 //! Compares the virtio-fs exporter of `store` with Debian's virtiofsd, in read speed and in memory
 //! use. Both serve the same files to the same kind of guest.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -95,10 +96,18 @@ pub(crate) fn export(args: &[String]) {
     let store = Arc::new(Store::open(&bench_directory().join("root")).unwrap());
     let [root, data] = [0, 1].map(|index| store.split_path(Path::new(&args[index])).unwrap().0);
     let exporter = Exporter::new(store);
-    let serve = |socket: &String| {
-        VirtioFs::serve(exporter.guest_view(&root, [data.clone()].into())?, socket.as_ref())
+    let listeners: Vec<_> =
+        args[2..].iter().map(|path| UnixListener::bind(path).unwrap()).collect();
+    // The guests are booted in the order of their sockets.
+    let serve = |listener: &UnixListener| {
+        let (socket, _) = listener.accept().unwrap();
+        let qemu = rustix::net::sockopt::socket_peercred(&socket).unwrap().pid.as_raw_pid();
+        let memory =
+            File::options().read(true).write(true).open(format!("/proc/{qemu}/mem")).unwrap();
+        let view = exporter.guest_view(&root, [data.clone()].into()).unwrap();
+        VirtioFs::serve(view, socket, memory).unwrap()
     };
-    let _servers: Vec<_> = args[2..].iter().map(|socket| serve(socket).unwrap()).collect();
+    let _servers: Vec<_> = listeners.iter().map(serve).collect();
     loop {
         std::thread::park();
     }

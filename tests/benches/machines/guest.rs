@@ -31,7 +31,7 @@ impl Guest {
             -machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom -m 1024M
             -object memory-backend-memfd,id=ram,size=1024M,share=on -serial null
             -chardev socket,id=agent,path=agent -device virtio-serial-pci -device virtserialport,chardev=agent
-            -chardev socket,id=files,path=files -device vhost-user-fs-pci,chardev=files,tag=store,queue-size=1024
+            -chardev socket,id=files,path=files -device vhost-user-fs-pci,chardev=files,tag=store,queue-size=1024,packed=on
             -drive if=none,id=disk,format=raw,file=disk -device virtio-blk-pci,drive=disk";
         let params =
             "quiet panic=-1 no_timer_check tsc_early_khz=2500000 mitigations=off init_on_alloc=1";

@@ -6,6 +6,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -61,10 +62,7 @@ pub(crate) fn compare() {
     print_figure("  share of the CPU", tree.cpu_seconds / parallel.cpu_seconds);
 
     let image = image_bytes(&spec("(pkgs.runTest example).machines"));
-    let is_leaf =
-        |info: &&ObjectInfo| steps.iter().all(|other| !other.references.contains(&info.path));
-    let last = steps.iter().filter(is_leaf).map(|info| info.nar_size).sum();
-    println!("the snapshots after the cases' last steps take {:.0} MiB", mib(last));
+    let unpacked = unpacked_bytes(boots.iter().chain(&steps));
     let [boots, steps] =
         [boots, steps].map(|all| all.iter().map(|info| info.nar_size).sum::<u64>());
     let kept = image + boots + steps;
@@ -79,6 +77,10 @@ pub(crate) fn compare() {
         mib(separate),
     );
     print_figure("  share of the disk, as kept", kept as f64 / separate as f64);
+    print_figure(
+        "  with the unpacked snapshots in the cache",
+        (kept + unpacked) as f64 / separate as f64,
+    );
     print_figure("  with the running disks", (kept + tree.disks) as f64 / separate as f64);
 }
 
@@ -115,13 +117,23 @@ fn busy_seconds() -> f64 {
 
 /// Returns the bytes that are allocated to the disks of all running machines.
 fn disk_bytes() -> u64 {
-    let entries =
-        |path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     let scratches = entries(bench_directory().join("root/tmp")).flat_map(entries);
     scratches
         .flat_map(|scratch| scratch.join("disk0").metadata())
         .map(|disk| disk.blocks() * 512)
         .sum()
+}
+
+/// Returns the disk space that the unpacked copies of `snapshots` take in the store's cache.
+fn unpacked_bytes<'a>(snapshots: impl Iterator<Item = &'a ObjectInfo>) -> u64 {
+    let store = Store::open_unpinned(&bench_directory().join("root")).unwrap();
+    let directories = snapshots.map(|info| store.unpacked_snapshot_path(&info.path));
+    let files = directories.flat_map(entries).flat_map(entries);
+    files.flat_map(|file| file.metadata()).map(|file| file.blocks() * 512).sum()
+}
+
+fn entries(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 /// Returns the size of the first machine's root file system and kernel, which a conventional disk

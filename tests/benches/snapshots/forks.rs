@@ -1,78 +1,102 @@
 //! Measures what it costs to fork running machines for the cases of a test: time, host memory, and
-//! the size of the snapshots. The time is compared with a plain copy of the guests' RAM.
+//! the size of the snapshots.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
 use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
-
-use crate::support::memory::{self, guests_ram, mib, touched_bytes};
-use crate::support::{ChildGuard, Samples, bench_directory, print_figure, time};
+use crate::baseline::Baseline;
+use crate::support::memory::{self, mib};
+use crate::support::{
+    ChildGuard, Samples, bench_directory, nonce, print_figure, sample_alternately, time,
+};
 use crate::{new_snapshots, vm};
-
-/// The measurements of one round of [`speed`].
-struct ForkRound {
-    fork_time: Duration,
-    copy_time: Duration,
-    ram_bytes: u64,
-}
 
 /// Measures the time from the end of the shared step until a fork of four machines responds and its
 /// test script continues.
 pub(crate) fn speed() {
+    let stock = Baseline::prepare().boot();
+    println!("the stock baseline {stock:.1?}");
     for systemd in [false, true] {
-        let spec = |first: &str| {
-            format!(
-                r#"{{ nodes = lib.genAttrs [ "a" "b" "c" "d" ] (_: {{ systemd.enable = {systemd}; }});
-                      testScript = ''
-                        import time
-                        def now(): return time.clock_gettime(time.CLOCK_MONOTONIC)
-                        start_all()
-                        for m in machines: m.succeed("ls /usr/bin > /tmp/list")
-                        end = now()
-                      '';
-                      cases.first = "{first}"; cases.second = "print(now() - end)"; }}"#
-            )
-        };
-        let rounds = (0..5).map(|_| {
-            let store =
-                run_until_marked(&spec("print('!'); time.sleep(999)"), &["--case", "first"], 1);
-            let ram = guests_ram(store.0.id());
-            let copy_time = time_to_copy(&ram);
-            let ram_bytes = ram.iter().map(touched_bytes).sum::<u64>();
-            drop(store);
-            // The first case keeps the original machines running, idle, while the second forks.
-            time(&mut vm(&spec("time.sleep(4)"), &["--rerun", "-j", "2"]));
+        // The first case keeps the original machines running, idle, while the second forks.
+        let spec = format!(
+            r#"{{ nodes = lib.genAttrs [ "a" "b" "c" "d" ] (_: {{ systemd.enable = {systemd}; }});
+                  testScript = ''
+                    import time
+                    def now(): return time.clock_gettime(time.CLOCK_MONOTONIC)
+                    start_all()
+                    for m in machines: m.succeed("ls /usr/bin > /tmp/list")
+                    end = now()
+                  '';
+                  cases.first = "time.sleep(4)"; cases.second = "print(now() - end)"; }}"#
+        );
+        let fork_time = || {
+            time(&mut vm(&spec, &["--rerun", "-j", "2"]));
             let printed =
                 fs::read_to_string(bench_directory().join("result/cases/second/script.log"));
-            let fork_time = Duration::from_secs_f64(printed.unwrap().trim().parse().unwrap());
-            ForkRound { fork_time, copy_time, ram_bytes }
-        });
-        let rounds: Vec<_> = rounds.collect();
-        let forks: Samples = rounds.iter().map(|round| round.fork_time).collect();
-        let copies: Samples = rounds.iter().map(|round| round.copy_time).collect();
+            Duration::from_secs_f64(printed.unwrap().trim().parse().unwrap())
+        };
+        fork_time();
+        let forks: Samples = (0..5).map(|_| fork_time()).collect();
         let kind = if systemd { "with" } else { "without" };
         println!("forking four machines {kind} systemd {forks}");
-        println!("copying their {:.0} MiB of touched RAM {copies}", mib(rounds[0].ram_bytes));
-        print_figure("  ratio of the times", forks.median() / copies.median());
+        print_figure("  time, as a ratio to the baseline", forks.median() / stock.as_secs_f64());
     }
 }
 
-/// Measures the host memory of the whole command while all forks of one systemd machine are alive.
-pub(crate) fn memory() {
-    for count in [1, 8, 32] {
+/// Returns what each of 20 further cases adds to a test of one systemd machine, if the cases run one
+/// after another and each runs one command.
+pub(crate) fn time_of_further_case() -> Duration {
+    let [few, many] = [2, 22].map(|count| {
         let spec = format!(
-            r#"{{ nodes.machine.virtualisation.memorySize = 384; testScript = "import time; start_all()";
+            r#"{{ nodes.machine = {{ }}; testScript = "start_all()";
+                  cases = lib.genAttrs (map toString (lib.range 1 {count})) (n: "machine.succeed('true ${{n}}')"); }}"#
+        );
+        time(&mut vm(&spec, &["--rerun", "-j", "1"]))
+    });
+    many.saturating_sub(few) / 20
+}
+
+/// Times whole commands that run one new case from the stored snapshot of a machine. One machine has
+/// written 2 GiB to its disk, which are also in its page cache. The other machine has done nothing.
+pub(crate) fn large_machine() {
+    let run_new_case = |megabytes: u64| {
+        let spec = format!(
+            r#"{{ nodes.machine.virtualisation = {{ memorySize = 3072; diskSize = 4096; }};
+                  testScript = ''machine.succeed("""perl -e 'print pack("Q", $_) x 512 for 1..{megabytes} * 256' >/data; sync""")'';
+                  cases.first = "pass"; cases.second = "machine.succeed('true {}')"; }}"#,
+            nonce()
+        );
+        time(&mut vm(&spec, &[]))
+    };
+    let round = || [0, 2048].map(run_new_case);
+    round();
+    let [idle, large] = sample_alternately(7, round);
+    println!("a new case on an idle machine {idle}\na new case on a machine with 2 GiB {large}");
+    print_figure("  ratio of the times", large.median() / idle.median());
+}
+
+/// Measures the host memory and the CPU time of the whole command while all forks of one systemd
+/// machine are alive and idle.
+pub(crate) fn memory() {
+    const RAM_MIB: u64 = 384;
+    const IDLE_TIME: Duration = Duration::from_secs(10);
+    for count in [1, 8, 32, 128] {
+        let spec = format!(
+            r#"{{ nodes.machine.virtualisation.memorySize = {RAM_MIB}; testScript = "import time; start_all()";
                   cases = lib.genAttrs (map toString (lib.range 1 {count}))
                     (n: "machine.succeed('systemctl is-active dbus # ${{n}}'); print('!'); time.sleep(999)"); }}"#
         );
-        let store = run_until_marked(&spec, &["-j", "32"], count);
-        let ram: u64 = guests_ram(store.0.id()).iter().map(touched_bytes).sum();
-        let all = memory::total(store.0.id());
-        println!("{count} forks: {:.0} MiB, of which guests' RAM {:.0}", mib(all), mib(ram));
+        let store = run_until_marked(&spec, &["-j", "128"], count);
+        let pid = store.0.id();
+        let ram = memory::private_guest_ram(pid, RAM_MIB << 20);
+        let all = memory::total(pid);
+        println!("{count} forks: {:.0} MiB, of which guests' own RAM {:.0}", mib(all), mib(ram));
+        let cpu_before = memory::cpu_seconds(pid);
+        std::thread::sleep(IDLE_TIME);
+        let cores = (memory::cpu_seconds(pid) - cpu_before) / IDLE_TIME.as_secs_f64();
+        println!("  each idle fork uses {:.2}% of a core", 100.0 * cores / count as f64);
     }
 }
 
@@ -94,26 +118,4 @@ fn run_until_marked(spec: &str, flags: &[&str], count: usize) -> ChildGuard {
     let mut lines = BufReader::new(store.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
     assert!(lines.by_ref().filter(|line| line.ends_with("> !")).nth(count - 1).is_some());
     ChildGuard(store)
-}
-
-/// Times a sparse copy of each RAM file into a new memory file, one after another.
-fn time_to_copy(ram_files: &[File]) -> Duration {
-    let start_time = Instant::now();
-    let mut buffer = vec![0; 1 << 20];
-    // The copies stay open until the time is taken, so that freeing them is not counted.
-    let mut copies = Vec::new();
-    for ram in ram_files {
-        let copy = File::from(memfd_create("copy", MemfdFlags::CLOEXEC).unwrap());
-        let mut offset = 0;
-        while let Ok(start) = seek(ram, SeekFrom::Data(offset)) {
-            offset = seek(ram, SeekFrom::Hole(start)).unwrap();
-            for start in (start..offset).step_by(1 << 20) {
-                let chunk = &mut buffer[..(offset - start).min(1 << 20) as usize];
-                ram.read_exact_at(chunk, start).unwrap();
-                copy.write_all_at(chunk, start).unwrap();
-            }
-        }
-        copies.push(copy);
-    }
-    start_time.elapsed()
 }

@@ -1,233 +1,206 @@
 //! Saves a VM's *volumes*, which are its RAM and its disks, as an *image* in a snapshot.
 //!
-//! This hashes the 4 KiB pages, finds those that earlier snapshots already contain, and writes the
-//! rest to a new file, the image's *pack*. A pack consists of *frames*, groups of pages that are
-//! compressed together. The image's *index* says where each page is stored, in *extents*: runs of
-//! pages that are consecutive both in a volume and in a frame.
+//! Only the pages that the machine has changed are read. They become the image's *layer*. The image's
+//! *index* points to that layer for those pages, and to the layers of earlier images for the others. A
+//! *run* is a range of pages that are consecutive both in a volume and in a layer.
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
+use rangemap::RangeSet;
 use rayon::prelude::*;
-use rustix::fs::SeekFrom;
-use rustix::io::Errno;
-use store_core::{Context, Result, Store};
+use store_core::{Context, Result};
 use twox_hash::XxHash3_128;
 
-use super::{
-    Extent, ImageIndex, MachineImage, PAGE_SIZE, PAGES_PER_FRAME, Pack, PageLocation, VolumeIndex,
-    hashes_file, index_file, pack_file,
-};
-use crate::snapshot::COMPRESSION_LEVEL;
-use crate::{Snapshot, SnapshotWriter};
+use super::layer::{Layer, NewLayer};
+use super::pack::{self, PageHash};
+use super::{INDEX_SUFFIX, ImageIndex, ImageReference, IndexRun, PAGE_SIZE, Volume, VolumeIndex};
+use crate::SnapshotWriter;
 
-/// This many frames are compressed in parallel, and held in memory until they are written.
-const FRAMES_PER_BATCH: usize = 64;
-/// This many pages are read at once. They are then still in the CPU's cache when they are hashed.
-const PAGES_PER_READ: usize = 32;
+/// The limit on the number of runs in a machine's RAM. A restore needs one `mmap` for each run, and
+/// Linux allows a process only 65,530 mappings.
+pub(super) const MAX_RAM_RUNS: usize = 4096;
+/// This many pages are copied at once. They are then still in the CPU's cache when they are hashed.
+const PAGES_PER_COPY: u64 = 64;
 
-/// The XXH3-128 of a page. The hash need not be cryptographic, because a guest that crafts a
-/// collision can corrupt only its own pages.
-type PageHash = [u8; 16];
-
-/// The location of each distinct page of the image, or `None` while it has not been given one.
-type PageLocations = HashMap<PageHash, Option<PageLocation>>;
-
-/// A page of a volume that is not all zeros.
-struct Page {
-    volume: usize,
-    number: u64,
-    hash: PageHash,
+/// The RAM or a disk of a machine, described by how it differs from an earlier image.
+pub struct ChangedVolume<'a> {
+    /// The contents of all pages that are not in `changed`.
+    pub base: Volume,
+    /// The numbers of the pages that the machine has written to.
+    pub changed: RangeSet<u64>,
+    /// A file that has the changed pages. For the RAM, it must have all pages.
+    pub file: &'a File,
+    /// The position of page 0 in `file`.
+    pub offset: u64,
 }
 
-/// Consecutive pages of a volume that are read together.
-struct PageRange {
-    volume: usize,
-    first_page: u64,
-    page_count: usize,
+/// Up to [`PAGES_PER_COPY`] pages of one volume, which become consecutive pages of the layer.
+struct CopyTask<'a> {
+    volume: &'a ChangedVolume<'a>,
+    ranges: Vec<Range<u64>>,
+    page_count: u64,
+    first_layer_page: u64,
 }
 
-/// A pack that the previous image of the same VM uses.
-struct BasePack {
-    snapshot: Snapshot,
-    pack: Pack,
-    /// The hash of each page in the pack.
-    hashes: Vec<PageHash>,
+/// Builds the index of a new image.
+#[derive(Default)]
+struct IndexBuilder {
+    /// The layers of earlier images that the index uses so far.
+    earlier_layers: Vec<Arc<Layer>>,
+    /// The number of pages in the new layer so far.
+    new_page_count: u64,
 }
 
 impl SnapshotWriter<'_> {
-    /// Saves `volumes` as the image `name`. Nothing may write to the volumes during the call.
-    ///
-    /// `base` is the image that the volumes were last restored from or saved to. Its pages are
-    /// reused.
+    /// Saves a machine's disks and RAM as the image `name`. Nothing may write to them during the call.
     pub fn add_image(
         &self,
         name: &str,
-        volumes: &[File],
-        base: Option<&MachineImage>,
+        mut disks: Vec<ChangedVolume<'_>>,
+        mut ram: Option<ChangedVolume<'_>>,
     ) -> Result<()> {
-        let pages = hash_pages(volumes).context("save a machine")?;
-        // If the base cannot be read, the new image is larger but still correct.
-        let base_packs =
-            base.and_then(|base| read_packs(self.store, base).ok()).unwrap_or_default();
-        let mut locations: PageLocations = pages.iter().map(|page| (page.hash, None)).collect();
-        let mut index = ImageIndex::default();
-        for BasePack { snapshot, pack, hashes } in base_packs {
-            if reuse_pages(index.packs.len() as u32, &hashes, &mut locations) {
-                self.add_reference(&snapshot);
-                index.packs.push(Pack { snapshot: Some(snapshot.path.to_basename()), ..pack });
+        if let Some(ram) = &mut ram {
+            ram.limit_runs(MAX_RAM_RUNS);
+        }
+        let mut builder = IndexBuilder::default();
+        let disk_indices = disks.iter_mut().map(|disk| builder.add_volume(disk)).collect();
+        let ram_index = ram.as_mut().map(|ram| builder.add_volume(ram));
+        let IndexBuilder { earlier_layers, new_page_count } = builder;
+
+        let temporary_path = self.temporary_path(&format!("{name}.unpacked"));
+        let layer = File::create_new(&temporary_path).path_context("create", &temporary_path)?;
+        layer.set_len(new_page_count * PAGE_SIZE).context("save a machine")?;
+        let tasks = copy_tasks(disks.iter().chain(&ram));
+        let hashes: io::Result<Vec<_>> =
+            tasks.par_iter().map(|task| task.copy_to(&layer)).collect();
+        let hashes = hashes.context("save a machine")?.concat();
+        pack::pack(self, name, &layer, &hashes, &earlier_layers)?;
+        self.add_new_layer(NewLayer { image_name: name.to_owned(), temporary_path });
+
+        let earlier_images =
+            earlier_layers.iter().map(|layer| ImageReference::new(self, &layer.image)).collect();
+        let index = ImageIndex { earlier_images, disks: disk_indices, ram: ram_index };
+        self.add(&format!("{name}.{INDEX_SUFFIX}"), &index)
+    }
+}
+
+impl ChangedVolume<'_> {
+    /// Returns the number of bytes that have changed.
+    pub fn changed_bytes(&self) -> u64 {
+        self.changed.iter().map(|pages| (pages.end - pages.start) * PAGE_SIZE).sum()
+    }
+
+    /// Makes sure that the new image has at most `limit` runs, by treating short unchanged ranges as
+    /// changed. Such a range then joins the changed ranges on both of its sides into one run.
+    fn limit_runs(&mut self, limit: usize) {
+        if self.count_runs() <= limit {
+            return;
+        }
+        // Going well below the limit lets the next few images do without this.
+        let mut short_length = 1;
+        while self.count_runs() > limit / 2 {
+            let whole_volume = 0..self.base.page_count;
+            let runs = self.base.runs.iter().map(|(pages, _)| pages.clone());
+            let mut unchanged: Vec<_> = runs.collect();
+            for gap in self.base.runs.gaps(&whole_volume) {
+                unchanged.extend(self.changed.gaps(&gap));
             }
+            self.changed.extend(
+                unchanged.into_iter().filter(|pages| pages.end - pages.start <= short_length),
+            );
+            short_length *= 2;
         }
-
-        for volume in volumes {
-            let size = volume.metadata().context("save a machine")?.len();
-            index.volumes.push(VolumeIndex { size, extents: Vec::new() });
-        }
-        let own_pack = index.packs.len() as u32;
-        let mut new_pages = Vec::new();
-        for page in &pages {
-            let location = *locations.entry(page.hash).or_default().get_or_insert_with(|| {
-                new_pages.push(page);
-                PageLocation { pack: own_pack, slot: new_pages.len() as u32 - 1 }
-            });
-            index.volumes[page.volume].add_page(page.number, location);
-        }
-
-        let file = self.create_file(&pack_file(name))?;
-        let frame_ends = write_pack(file, volumes, &new_pages).context("save a machine")?;
-        index.packs.push(Pack { snapshot: None, image_name: name.to_owned(), frame_ends });
-        let new_hashes: Vec<_> = new_pages.iter().map(|page| page.hash).collect();
-        self.add(&hashes_file(name), &new_hashes)?;
-        self.add(&index_file(name), &index)
     }
-}
 
-impl VolumeIndex {
-    /// Records the location of a page, by extending the last extent if possible.
-    fn add_page(&mut self, number: u64, location: PageLocation) {
-        if let Some(last) = self.extents.last_mut()
-            && last.first_page + u64::from(last.page_count) == number
-            && last.location.frame() == location.frame()
-            && last.location.slot + last.page_count == location.slot
-        {
-            last.page_count += 1;
-        } else {
-            self.extents.push(Extent { first_page: number, location, page_count: 1 });
+    /// Removes the changed pages from `base`, and returns how many runs the new image would have.
+    fn count_runs(&mut self) -> usize {
+        self.remove_changed_pages_from_base();
+        self.changed.len() + self.base.runs.len()
+    }
+
+    fn remove_changed_pages_from_base(&mut self) {
+        for pages in self.changed.iter() {
+            self.base.discard(pages.clone());
         }
     }
 }
 
-fn read_packs(store: &Store, base: &MachineImage) -> Result<Vec<BasePack>> {
-    let mut packs = Vec::new();
-    for pack in base.read_index()?.packs {
-        let snapshot = base.snapshot_containing(store, &pack)?;
-        let hashes = snapshot.read(&hashes_file(&pack.image_name))?;
-        packs.push(BasePack { snapshot, pack, hashes });
+impl IndexBuilder {
+    /// Returns the index of a volume, whose changed pages go to the end of the new layer.
+    fn add_volume(&mut self, volume: &mut ChangedVolume<'_>) -> VolumeIndex {
+        volume.remove_changed_pages_from_base();
+        let mut runs = Vec::new();
+        let mut add_run = |pages: &Range<u64>, earlier_image, layer_page| {
+            let page_count = pages.end - pages.start;
+            runs.push(IndexRun { first_page: pages.start, page_count, earlier_image, layer_page });
+        };
+        for (pages, source) in volume.base.runs.iter() {
+            add_run(pages, Some(self.position_of(&source.layer)), source.layer_page(pages.start));
+        }
+        for pages in volume.changed.iter() {
+            add_run(pages, None, self.new_page_count);
+            self.new_page_count += pages.end - pages.start;
+        }
+        VolumeIndex { page_count: volume.base.page_count, runs }
     }
-    Ok(packs)
+
+    /// Returns the position of `layer` in `earlier_layers`, and adds it if it is not there.
+    fn position_of(&mut self, layer: &Arc<Layer>) -> usize {
+        let position = self.earlier_layers.iter().position(|known| known.image == layer.image);
+        position.unwrap_or_else(|| {
+            self.earlier_layers.push(layer.clone());
+            self.earlier_layers.len() - 1
+        })
+    }
 }
 
-/// Assigns locations in an earlier pack to the pages that have none yet. `hashes` lists the pages
-/// of that pack. Returns whether any page was assigned a location.
-///
-/// A frame is used only if at least a third of its pages are needed, because a restore has to
-/// decompress the whole frame.
-fn reuse_pages(pack: u32, hashes: &[PageHash], locations: &mut PageLocations) -> bool {
-    let mut is_pack_used = false;
-    for (first_slot, frame) in (0..).step_by(PAGES_PER_FRAME).zip(hashes.chunks(PAGES_PER_FRAME)) {
-        let needed = frame.iter().filter(|hash| locations.get(*hash) == Some(&None)).count();
-        if 3 * needed < frame.len() {
-            continue;
+/// Divides the changed pages of `volumes` into tasks, in the order in which the layer holds them.
+fn copy_tasks<'a>(volumes: impl Iterator<Item = &'a ChangedVolume<'a>>) -> Vec<CopyTask<'a>> {
+    let mut tasks = Vec::new();
+    let mut layer_page = 0;
+    for volume in volumes {
+        let mut pages = volume.changed.iter().flat_map(Range::clone).peekable();
+        while pages.peek().is_some() {
+            let batch: Vec<_> = pages.by_ref().take(PAGES_PER_COPY as usize).collect();
+            let adjacent = batch.chunk_by(|page, next| page + 1 == *next);
+            let ranges = adjacent.map(|run| run[0]..run[0] + run.len() as u64).collect();
+            let page_count = batch.len() as u64;
+            tasks.push(CopyTask { volume, ranges, page_count, first_layer_page: layer_page });
+            layer_page += page_count;
         }
-        is_pack_used = true;
-        for (slot, hash) in (first_slot..).zip(frame) {
-            if let Some(location) = locations.get_mut(hash) {
-                location.get_or_insert(PageLocation { pack, slot });
+    }
+    tasks
+}
+
+impl CopyTask<'_> {
+    /// Copies the pages into `layer`, and returns their hashes. A page of zeros has no hash, and stays a
+    /// hole in the file.
+    fn copy_to(&self, layer: &File) -> io::Result<Vec<Option<PageHash>>> {
+        const ZERO_PAGE: [u8; PAGE_SIZE as usize] = [0; PAGE_SIZE as usize];
+        let mut pages = vec![ZERO_PAGE; self.page_count as usize];
+        let mut rest = &mut pages[..];
+        for range in &self.ranges {
+            let part;
+            (part, rest) = rest.split_at_mut((range.end - range.start) as usize);
+            let offset = self.volume.offset + range.start * PAGE_SIZE;
+            self.volume.file.read_exact_at(part.as_flattened_mut(), offset)?;
+        }
+        let hash = |page: &[u8; PAGE_SIZE as usize]| {
+            if *page == ZERO_PAGE { None } else { Some(XxHash3_128::oneshot(page).to_le_bytes()) }
+        };
+        let hashes: Vec<_> = pages.iter().map(hash).collect();
+        let mut start = 0;
+        for run in hashes.chunk_by(|hash, next| hash.is_some() == next.is_some()) {
+            if run[0].is_some() {
+                let offset = (self.first_layer_page + start as u64) * PAGE_SIZE;
+                layer.write_all_at(pages[start..start + run.len()].as_flattened(), offset)?;
             }
+            start += run.len();
         }
+        Ok(hashes)
     }
-    is_pack_used
-}
-
-/// Hashes the pages that are not all zeros, and returns them in order.
-fn hash_pages(volumes: &[File]) -> io::Result<Vec<Page>> {
-    static ZERO_PAGE: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
-    let pages_by_range = data_ranges(volumes)?.into_par_iter().map_init(
-        || vec![0; PAGES_PER_READ * PAGE_SIZE],
-        |buffer, PageRange { volume, first_page, page_count }| {
-            let buffer = &mut buffer[..page_count * PAGE_SIZE];
-            volumes[volume].read_exact_at(buffer, first_page * PAGE_SIZE as u64)?;
-            let mut pages = Vec::new();
-            for (number, bytes) in (first_page..).zip(buffer.chunks(PAGE_SIZE)) {
-                if bytes != ZERO_PAGE {
-                    let hash = XxHash3_128::oneshot(bytes).to_le_bytes();
-                    pages.push(Page { volume, number, hash });
-                }
-            }
-            Ok(pages)
-        },
-    );
-    let pages_by_range: Vec<_> = pages_by_range.collect::<io::Result<_>>()?;
-    Ok(pages_by_range.into_iter().flatten().collect())
-}
-
-/// Returns the parts of `volumes` that are not holes, in ranges of up to [`PAGES_PER_READ`] pages.
-fn data_ranges(volumes: &[File]) -> io::Result<Vec<PageRange>> {
-    let mut ranges = Vec::new();
-    for (volume, file) in volumes.iter().enumerate() {
-        let mut end_page = 0;
-        loop {
-            let start = match rustix::fs::seek(file, SeekFrom::Data(end_page * PAGE_SIZE as u64)) {
-                // The rest of the file is a hole.
-                Err(Errno::NXIO) => break,
-                start => start?,
-            };
-            end_page = rustix::fs::seek(file, SeekFrom::Hole(start))?.div_ceil(PAGE_SIZE as u64);
-            for first_page in (start / PAGE_SIZE as u64..end_page).step_by(PAGES_PER_READ) {
-                let page_count = PAGES_PER_READ.min((end_page - first_page) as usize);
-                ranges.push(PageRange { volume, first_page, page_count });
-            }
-        }
-    }
-    Ok(ranges)
-}
-
-/// Compresses `pages` into `file`, and returns the offset at which each frame ends.
-fn write_pack(mut file: File, volumes: &[File], pages: &[&Page]) -> io::Result<Vec<u64>> {
-    let mut frame_ends = Vec::new();
-    let mut offset = 0;
-    for batch in pages.chunks(FRAMES_PER_BATCH * PAGES_PER_FRAME) {
-        let frames = batch.par_chunks(PAGES_PER_FRAME).map_init(
-            || (zstd::bulk::Compressor::default(), Vec::new()),
-            |(compressor, buffer), frame_pages| {
-                read_pages(volumes, frame_pages, buffer)?;
-                compressor.set_compression_level(COMPRESSION_LEVEL)?;
-                compressor.include_checksum(true)?;
-                compressor.compress(buffer)
-            },
-        );
-        for frame in frames.collect::<io::Result<Vec<_>>>()? {
-            file.write_all(&frame)?;
-            offset += frame.len() as u64;
-            frame_ends.push(offset);
-        }
-    }
-    Ok(frame_ends)
-}
-
-/// Replaces the contents of `buffer` with `pages`, using one read for each run of adjacent pages.
-fn read_pages(volumes: &[File], pages: &[&Page], buffer: &mut Vec<u8>) -> io::Result<()> {
-    buffer.clear();
-    for run in
-        pages.chunk_by(|page, next| page.volume == next.volume && page.number + 1 == next.number)
-    {
-        let start = buffer.len();
-        buffer.resize(start + run.len() * PAGE_SIZE, 0);
-        let first = run[0];
-        volumes[first.volume]
-            .read_exact_at(&mut buffer[start..], first.number * PAGE_SIZE as u64)?;
-    }
-    Ok(())
 }

@@ -217,9 +217,6 @@ impl<'a> BootSnapshots<'a> {
         launched.machine.agent().send_without_reply(reseed()?);
         self.thaw(&*launched.machine, snapshot.read(TIME_ENTRY)?)?;
         launched.attach_to(self.node);
-        if self.has_empty_disks {
-            self.node.state().base_image = Some(image);
-        }
         Ok(())
     }
 
@@ -229,29 +226,28 @@ impl<'a> BootSnapshots<'a> {
         let writer = SnapshotWriter::new(self.store)?;
         machine.set_frozen(true)?;
         let frozen_at = self.network.clock.now();
-        let write_entries = || {
+        let save_frozen = || {
             // A booting machine receives no frames until it sends one. After that, its state may
             // depend on other machines.
             if layer == BootLayer::Ready && !self.network.switch.end_isolation(self.node.machine_id)
             {
                 return Err(Error::failure("it has used the network while it booted"));
             }
-            disks.save(Some(&*machine), &writer, IMAGE_ENTRY, state.base_image.as_ref())?;
+            disks.save(Some(&*machine), &writer, IMAGE_ENTRY)?;
             let messages = self.node.log.boot_messages();
             writer.add(
                 MESSAGES_ENTRY,
                 &messages
                     .ok_or_else(|| Error::failure("it has logged too much while it booted"))?,
-            )
+            )?;
+            writer.add(TIME_ENTRY, &frozen_at)?;
+            let snapshot = self.network.context.add_snapshot(writer, layer.name(), Some(key))?;
+            disks.rebase(Some(&*machine), self.store, &snapshot.image(IMAGE_ENTRY))
         };
         // The guest has to run on even if it could not be saved.
-        let written = write_entries();
+        let saved = save_frozen();
         let thawed = self.thaw(&*machine, frozen_at);
-        written.and(thawed)?;
-        writer.add(TIME_ENTRY, &frozen_at)?;
-        let snapshot = self.network.context.add_snapshot(writer, layer.name(), Some(key))?;
-        self.node.state().base_image = Some(snapshot.image(IMAGE_ENTRY));
-        Ok(())
+        saved.and(thawed)
     }
 
     /// Lets a guest run again, and moves its clock forward by the time since `frozen_at`.

@@ -1,0 +1,19 @@
+//! Compiles the library that is preloaded into QEMU. The crate embeds the result.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+const PRELOAD_SOURCE: &str = "src/qemu/private_ram.c";
+
+fn main() {
+    println!("cargo::rerun-if-changed={PRELOAD_SOURCE}");
+    let out = env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");
+    // The library runs with Debian's C library, so it must not be linked against the host's.
+    let status = Command::new("cc")
+        .args(["-shared", "-nostdlib", "-fPIC", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-O1"])
+        .args(["-Wall", "-s", PRELOAD_SOURCE, "-o"])
+        .arg(Path::new(&out).join("private_ram.so"))
+        .status();
+    assert!(status.is_ok_and(|status| status.success()), "cannot compile {PRELOAD_SOURCE} with cc");
+}
