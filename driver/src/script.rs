@@ -90,6 +90,9 @@ impl IdleScript {
         // A replay has to iterate over sets in the same order as the original run.
         sandbox.env("PYTHONHASHSEED", "0");
         sandbox.env("STORE_SCRIPT", "1");
+        if context.tree.has_cases() && mode == ScriptMode::Run {
+            sandbox.env("STORE_HAS_CASES", "1");
+        }
         for name in [SAVED_FILES_DIRECTORY, REPLAY_DIRECTORY] {
             files::create_directory(&scratch.join(name))?;
             sandbox.mount(format!("/{name}"), Mount::Writable(scratch.join(name)));

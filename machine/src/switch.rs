@@ -142,6 +142,11 @@ impl Switch {
         self.0.lock().isolated.insert(machine_id);
     }
 
+    /// Returns whether a machine is still isolated, and none of its frames is waiting to be forwarded.
+    pub fn is_isolated(&self, machine_id: MachineId) -> bool {
+        self.drain(Some(machine_id)).is_ok() && self.0.lock().isolated.contains(&machine_id)
+    }
+
     /// Ends a machine's isolation. Returns true only if the machine was still isolated, and none of
     /// its frames is waiting to be forwarded.
     pub fn end_isolation(&self, machine_id: MachineId) -> bool {

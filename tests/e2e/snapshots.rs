@@ -1,7 +1,7 @@
 //! Tests of the snapshots from which `store vm` restores a virtual machine instead of booting it.
 //!
-//! A boot leaves up to three snapshots: `kernel` when the kernel has booted, `system` after systemd's
-//! early boot, and `ready` when the boot has finished. A machine starts from the latest snapshot that
+//! A boot leaves up to four snapshots: `kernel` when the kernel has booted, `system` after systemd's
+//! early boot, `services` before the machine's jobs start, and `ready` when the boot has finished. A machine starts from the latest snapshot that
 //! still matches its configuration. A `step` snapshot holds all of a test's machines after a step,
 //! which is one piece of the test's Python code.
 
@@ -192,4 +192,27 @@ fn a_restored_systemd_machine_gets_config_edits_and_fires_no_overdue_timer() {
     std::thread::sleep(Duration::from_secs(seconds_until_due + 2));
     project.edit("default.nix", "isLastRun = false", "isLastRun = true");
     assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+}
+
+#[test]
+fn after_an_edit_to_a_job_only_the_jobs_start_again() {
+    let spec = r#"{
+      nodes.machine = {
+        environment.etc.marker.text = "@MARKER@";
+        jobs.a = { exec = "echo first >/run/word; exec sleep infinity"; after = [ "b" ]; };
+        jobs.b.exec = [ "/bin/sleep" "infinity" ];
+      };
+      testScript = ''
+        machine.wait_until_succeeds("grep -x first /run/word")
+        units = "b.service a.service multi-user.target"
+        times = machine.succeed(f"systemctl show -P ActiveEnterTimestampMonotonic {units}").split()
+        assert 0 < int(times[0]) < int(times[1]) < int(times[2]), times
+        machine.succeed("systemctl is-system-running; systemctl show -P WantedBy a | grep multi-user.target")
+      '';
+    }"#;
+    let spec = spec.replace("@MARKER@", &nonce().to_string());
+    let project = Project::with_spec(&spec);
+    run_vm(&project, "--rerun");
+    project.write("default.nix", spec.replace("first", "second"));
+    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the services snapshot"]);
 }

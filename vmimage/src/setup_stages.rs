@@ -3,7 +3,8 @@
 //!
 //! The *agent*, which `store` runs inside the machine, applies the set-up. A *job* is a background
 //! program that the machine declares. The *system snapshot* is taken after systemd's early boot, in
-//! which only systemd's own units run. The *ready snapshot* is taken when the boot has finished.
+//! which only systemd's own units run. The *services snapshot* is taken when systemd has started
+//! everything but the jobs. The *ready snapshot* is taken when the boot has finished.
 //!
 //! A snapshot's cache key covers only the stages before it. So the later a piece of set-up is
 //! applied, the more snapshots can still be used after that piece is edited.
@@ -12,7 +13,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use store_agent::{DeclaredFile, Job, Setup};
+use store_agent::{DeclaredFile, FileContent, Job, Setup};
 
 use crate::{EarlyBoot, Manifest};
 
@@ -24,9 +25,13 @@ pub struct SetupStages {
     /// What systemd's early boot needs, which is applied before the system snapshot. This is empty
     /// for a machine that has no system snapshot.
     pub early: Setup,
-    /// Everything else except the jobs, which is applied before the ready snapshot.
+    /// Everything else except the jobs, which is applied before the services snapshot.
     pub late: Setup,
-    /// The jobs, which the agent starts after the ready snapshot.
+    /// The unit files of a systemd machine's jobs, in the order in which the jobs start. They are created
+    /// after the services snapshot. If this is empty, the machine has no such snapshot, and any unit files
+    /// of jobs are in `late`.
+    pub job_units: Vec<DeclaredFile>,
+    /// The jobs of a machine without systemd, which the agent starts after the ready snapshot.
     pub jobs: Vec<Job>,
 }
 
@@ -35,6 +40,7 @@ impl SetupStages {
     pub fn new(manifest: &Manifest, early_boot: Option<&EarlyBoot>) -> Self {
         let mut early = Setup::default();
         let mut late = manifest.setup.clone();
+        let mut job_units = Vec::new();
         if let Some(early_boot) = early_boot {
             // A file with an owner must wait, because that user may not exist yet.
             let is_early = |file: &mut DeclaredFile| {
@@ -45,17 +51,45 @@ impl SetupStages {
             early.modules = mem::take(&mut late.modules);
             early.host_name = late.host_name.clone();
             early.modprobe = late.modprobe.clone();
+            job_units = take_job_units(&mut late, &manifest.jobs);
         }
         let jobs = mem::take(&mut late.jobs);
-        Self { early, late, jobs }
+        Self { early, late, job_units, jobs }
     }
 
     /// Returns the sorted names of the systemd units that the files in `late` define or extend.
     pub fn late_units(&self) -> Vec<String> {
-        let units: BTreeSet<_> =
-            self.late.files.iter().filter_map(|file| unit_of_file(&file.path)).collect();
-        units.into_iter().map(str::to_owned).collect()
+        unit_names(&self.late.files)
     }
+
+    /// Returns the sorted names of the units in `job_units`.
+    pub fn job_unit_names(&self) -> Vec<String> {
+        unit_names(&self.job_units)
+    }
+}
+
+fn unit_names(files: &[DeclaredFile]) -> Vec<String> {
+    let units: BTreeSet<_> = files.iter().filter_map(|file| unit_of_file(&file.path)).collect();
+    units.into_iter().map(str::to_owned).collect()
+}
+
+/// Removes the unit files of the jobs called `names` from `setup`, and returns them. Takes nothing if any
+/// of those jobs may be needed before the machine's other services have started.
+fn take_job_units(setup: &mut Setup, names: &[String]) -> Vec<DeclaredFile> {
+    let mut units = Vec::new();
+    for name in names {
+        let path = format!("/etc/systemd/system/{name}.service");
+        let unit = setup.files.iter().find(|file| file.path == path).filter(|file| {
+            matches!(&file.content, FileContent::Text { text, .. } if !text.contains("\nBefore="))
+        });
+        let is_in_script = setup.scripts.iter().any(|script| script.text.contains(name));
+        match unit {
+            Some(unit) if !is_in_script && !name.contains('@') => units.push(unit.clone()),
+            _ => return Vec::new(),
+        }
+    }
+    setup.files.retain(|file| !units.contains(file));
+    units
 }
 
 /// Returns the unit that the file at `path` defines, or extends from a directory such as `UNIT.d/`
@@ -71,6 +105,23 @@ fn unit_of_file(path: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn jobs_stay_in_the_boot_if_one_is_ordered_before_another_unit() {
+        let unit = |name: &str, text: &str| DeclaredFile {
+            path: format!("/etc/systemd/system/{name}.service"),
+            content: FileContent::Text { text: text.into(), mode: 0o644 },
+            owner: None,
+        };
+        let names = ["b".into(), "a".into()];
+        let files = vec![unit("a", "[Unit]\nAfter=b.service\n"), unit("b", ""), unit("other", "")];
+        let mut setup = Setup { files: files.clone(), ..Setup::default() };
+        assert_eq!(take_job_units(&mut setup, &names), [files[1].clone(), files[0].clone()]);
+        assert_eq!(setup.files, files[2..]);
+
+        setup.files.extend([unit("a", "[Unit]\nBefore=other.service\n"), unit("b", "")]);
+        assert_eq!((take_job_units(&mut setup, &names).len(), setup.files.len()), (0, 3));
+    }
 
     #[test]
     fn unit_files_and_drop_ins_are_attributed_to_their_unit() {

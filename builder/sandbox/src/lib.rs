@@ -51,6 +51,7 @@ pub struct Sandbox {
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
     drops_root_user: bool,
+    is_killed_first: bool,
     limits: SandboxLimits,
     /// Whether standard input is a terminal that becomes the sandbox's controlling terminal.
     has_terminal: bool,
@@ -92,6 +93,7 @@ impl Sandbox {
             descriptors: Vec::new(),
             host_network: false,
             drops_root_user: false,
+            is_killed_first: false,
             limits: SandboxLimits::default(),
             has_terminal: false,
         }
@@ -152,6 +154,13 @@ impl Sandbox {
     /// The command can then read only world-readable files. The ID given to [`Self::user`] must not be 0.
     pub fn drop_root_user(&mut self) -> &mut Self {
         self.drops_root_user = true;
+        self
+    }
+
+    /// If the host runs out of memory, makes the kernel kill this sandbox before other programs. A sandbox
+    /// with a limit on its processes is always treated so.
+    pub fn kill_first_when_out_of_memory(&mut self) -> &mut Self {
+        self.is_killed_first = true;
         self
     }
 

@@ -133,6 +133,9 @@ impl SandboxSetup {
         } else {
             setup.map_caller(uid, gid);
         }
+        if sandbox.is_killed_first || setup.limits.kernel_process_limit().is_some() {
+            setup.try_write_setting(c"/proc/self/oom_score_adj", 1000);
+        }
         setup.add_process_limit();
         if sandbox.has_terminal {
             setup.steps.push(SetupStep::SetControllingTerminal);
@@ -199,8 +202,6 @@ impl SandboxSetup {
     /// Has the kernel limit the number of processes, in whichever ways its version allows.
     fn add_process_limit(&mut self) {
         let Some(limit) = self.limits.kernel_process_limit() else { return };
-        // If the host runs out of memory, the kernel should kill the sandbox first.
-        self.try_write_setting(c"/proc/self/oom_score_adj", 1000);
         // `RLIMIT_NPROC` does not apply to the host's root user, so the range of PIDs is limited
         // instead. Before Linux 6.14, `pid_max` is global and would limit the host. The kernel
         // never reuses the PIDs up to 300, so those are added to the limit.

@@ -18,6 +18,7 @@ import re
 import site
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -45,6 +46,9 @@ DRIVER_FUNCTIONS = [
 
 def main() -> None:
     connection = Connection(DRIVER_SOCKET, Path(os.environ["out"]))  # noqa: SIM112
+    if os.environ.pop("STORE_HAS_CASES", None):
+        # This process may have been started ahead of need, and then has time to spare now.
+        import_module(".forks", __package__)
     test = connection.call("describe")
     connection.call("finish", failure=run_test(connection, test))
 

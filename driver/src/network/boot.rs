@@ -2,8 +2,9 @@
 //! program inside each machine, which carries out the host's requests. A *node* is a machine's
 //! place in the network, and lasts through all of that machine's boots.
 //!
-//! A *guest*, which is a machine under QEMU, boots in up to three [layers](BootLayer): the kernel,
-//! systemd's early units, and the machine's own configuration and services. A snapshot is cached
+//! A *guest*, which is a machine under QEMU, boots in up to four [layers](BootLayer): the kernel,
+//! systemd's early units, the machine's own configuration and services, and its jobs, which are the
+//! background programs that it declares. A snapshot is cached
 //! after each layer. A boot starts from the latest layer that has a snapshot. A *cold* boot, which
 //! uses no snapshot, sends the same requests in the same order, and so gives the same machine.
 //! Containers, and guests that boot from their own disk, have no snapshots.
@@ -84,6 +85,7 @@ impl MachineBoot<'_> {
         self.power_on()?;
         self.run(AgentCommand::EnterRoot { shows_layers: manifest.tracks_changes })?;
         self.start_system(None, &stages)?;
+        self.finish_boot()?;
         let neighbours = neighbours::static_neighbours(&self.network.context.manifests, manifest);
         self.run(AgentCommand::AddNeighbours(neighbours))?;
         self.finish(stages)?;
@@ -130,8 +132,19 @@ impl MachineBoot<'_> {
                 snapshots.save(BootLayer::System);
             }
         }
+        let mut are_jobs_held = restored_layer == Some(BootLayer::Services);
+        if restored_layer < Some(BootLayer::Services) {
+            are_jobs_held = self.start_system(early_boot, &stages)?;
+            if are_jobs_held && self.has_status_zero(AgentCommand::WaitForOtherServices)? {
+                snapshots.save(BootLayer::Services);
+            }
+        }
         if restored_layer < Some(BootLayer::Ready) {
-            let is_healthy = self.start_system(early_boot, &stages)?;
+            if are_jobs_held {
+                let unit_files = stages.job_units.clone();
+                self.run(AgentCommand::InstallJobs { unit_files, are_held: true })?;
+            }
+            let is_healthy = self.finish_boot()?;
             // A boot with a failed unit is not saved. The unit may have failed by bad luck, and the
             // snapshot would repeat that failure in every later run.
             if is_healthy && self.has_empty_disks {
@@ -163,10 +176,8 @@ impl MachineBoot<'_> {
         self.try_run(AgentCommand::FinishEarlyBoot(early_boot.services.clone()))
     }
 
-    /// Gives the machine its own configuration, and completes the boot of systemd if it has one.
-    ///
-    /// Returns whether the system has booted without a failed unit. Such a failure is not an error
-    /// here, because it may be what the script is testing.
+    /// Gives the machine its own configuration, and has systemd start the rest of its boot, if it has
+    /// systemd. Returns whether systemd holds the machine's jobs back until they are installed.
     fn start_system(&self, early_boot: Option<&EarlyBoot>, stages: &SetupStages) -> Result<bool> {
         let has_systemd = self.node.manifest.systemd;
         let is_first_boot = !self.node.state().has_booted_before;
@@ -175,19 +186,35 @@ impl MachineBoot<'_> {
             setup: Box::new(stages.late.clone()),
             first: is_first_boot,
         })?;
+        let mut are_jobs_held = false;
         if let Some(early_boot) = early_boot {
-            self.run(AgentCommand::StartServices {
-                changed: stages.late_units(),
-                reload: early_boot.needs_reload,
-            })?;
+            let mut changed = stages.late_units();
+            if !stages.job_units.is_empty() {
+                are_jobs_held =
+                    self.try_run(AgentCommand::HoldJobs(stages.job_unit_names()))?.is_none();
+                if !are_jobs_held {
+                    let unit_files = stages.job_units.clone();
+                    self.run(AgentCommand::InstallJobs { unit_files, are_held: false })?;
+                    changed.extend(stages.job_unit_names());
+                }
+            }
+            self.run(AgentCommand::StartServices { changed, reload: early_boot.needs_reload })?;
         } else if has_systemd {
             self.run(AgentCommand::StartSystemd { only: None })?;
             self.run(self.set_environment())?;
         }
-        if !has_systemd {
-            return Ok(true);
-        }
-        let end = self.network.agent(self.node).send(AgentCommand::FinishBoot, self.deadline)?;
+        Ok(are_jobs_held)
+    }
+
+    /// Waits for the end of systemd's boot, and returns whether no unit has failed. Such a failure is not
+    /// an error here, because it may be what the script is testing.
+    fn finish_boot(&self) -> Result<bool> {
+        Ok(!self.node.manifest.systemd || self.has_status_zero(AgentCommand::FinishBoot)?)
+    }
+
+    /// Sends a request, and returns whether it has ended with the status 0.
+    fn has_status_zero(&self, command: AgentCommand) -> Result<bool> {
+        let end = self.network.agent(self.node).send(command, self.deadline)?;
         Ok(matches!(end, RequestEnd::Done(0)))
     }
 

@@ -104,6 +104,16 @@ pub enum AgentCommand {
     /// Makes systemd continue to its default target. systemd first reloads its unit files if
     /// `reload` is set, or if it has already loaded one of the `changed` units.
     StartServices { changed: Vec<String>, reload: bool },
+    /// Makes the following `StartServices` stop short of `multi-user.target`, and leave out these units
+    /// of the machine's jobs, whose files must not exist yet. It is refused if another unit refers to one
+    /// of them.
+    HoldJobs(Vec<String>),
+    /// Waits until systemd has started all that it can while the jobs are held. The status is not 0 if
+    /// the boot has stalled instead, or a unit has failed.
+    WaitForOtherServices,
+    /// Creates the unit files of the jobs. If the jobs are held, this also starts them in this order, and
+    /// lets the boot go on.
+    InstallJobs { unit_files: Vec<DeclaredFile>, are_held: bool },
     /// Waits until systemd has reached its default target, or has stopped making progress. The
     /// status is the number of failed units.
     FinishBoot,

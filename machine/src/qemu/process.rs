@@ -146,6 +146,7 @@ impl QemuLauncher {
         let machine_directory = machine_directory(scratch);
         files::create_directory(&machine_directory)?;
         let mut sandbox = self.tool("/usr/bin/qemu-system-x86_64");
+        sandbox.kill_first_when_out_of_memory();
         sandbox.mount(BOOT_DIR, Mount::ReadOnly(self.store.real_path(boot_image)));
         sandbox.mount(MACHINE_DIR, Mount::Writable(machine_directory.clone()));
         sandbox

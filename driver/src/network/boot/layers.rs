@@ -1,6 +1,6 @@
 //! Finds, restores and takes the snapshots that let a guest skip parts of its boot.
 //!
-//! A *guest* is a machine under QEMU. It boots in up to three *layers* ([`BootLayer`]), and each
+//! A *guest* is a machine under QEMU. It boots in up to four *layers* ([`BootLayer`]), and each
 //! layer's cache key covers only what the boot has depended on so far. Different machines therefore
 //! share their early layers. If several machines need a layer that has no snapshot yet, a file lock
 //! makes one machine boot that layer while the other machines wait for its snapshot.
@@ -54,6 +54,9 @@ pub(super) enum BootLayer {
     Kernel,
     /// systemd has started the early units, which do not depend on the machine's own configuration.
     System,
+    /// The machine is configured, and systemd has started everything but the machine's own background
+    /// programs (the option `jobs`).
+    Services,
     /// The machine is configured, and systemd has booted. The background programs that the agent
     /// runs without systemd (the option `jobs`) have not been started.
     Ready,
@@ -64,8 +67,14 @@ impl BootLayer {
         match self {
             Self::Kernel => "kernel",
             Self::System => "system",
+            Self::Services => "services",
             Self::Ready => "ready",
         }
+    }
+
+    /// Whether different machines have this layer in common. Only such a layer has a lock.
+    fn is_shared(self) -> bool {
+        self <= Self::System
     }
 }
 
@@ -109,10 +118,12 @@ impl<'a> BootSnapshots<'a> {
                 keys.push((BootLayer::System, key));
             }
             let configuration = (manifest.systemd, &manifest.environment, &stages.late);
-            keys.push((
-                BootLayer::Ready,
-                key.with_contents(store, &manifest.objects, &configuration)?,
-            ));
+            key = key.with_contents(store, &manifest.objects, &configuration)?;
+            if !stages.job_units.is_empty() {
+                keys.push((BootLayer::Services, key.with("services")));
+                key = key.with_contents(store, &manifest.objects, &stages.job_units)?;
+            }
+            keys.push((BootLayer::Ready, key));
         }
         Ok(Self { network, store, node, has_empty_disks, keys, locks: Vec::new() })
     }
@@ -148,8 +159,7 @@ impl<'a> BootSnapshots<'a> {
     /// that layer's lock. If the snapshot cannot be taken, the user is told, and the boot goes on.
     pub(super) fn save(&mut self, layer: BootLayer) {
         let lock = self.locks.extract_if(.., |(locked, _)| *locked == layer).next();
-        // `Ready` is saved without a lock, because machines do not share that layer.
-        if lock.is_none() && layer != BootLayer::Ready {
+        if lock.is_none() && layer.is_shared() {
             return;
         }
         if let Some(key) = self.key(layer)
@@ -187,7 +197,7 @@ impl<'a> BootSnapshots<'a> {
         let is_cold = context.settings.cold;
         let find = || if is_cold { Ok(None) } else { context.find_snapshot(key) };
         let snapshot = find()?;
-        if snapshot.is_some() || layer == BootLayer::Ready || !self.has_empty_disks {
+        if snapshot.is_some() || !layer.is_shared() || !self.has_empty_disks {
             return Ok(snapshot);
         }
         let lock = self.lock(key, if is_cold { Duration::ZERO } else { LOCK_TIMEOUT })?;
@@ -229,8 +239,13 @@ impl<'a> BootSnapshots<'a> {
         let save_frozen = || {
             // A booting machine receives no frames until it sends one. After that, its state may
             // depend on other machines.
-            if layer == BootLayer::Ready && !self.network.switch.end_isolation(self.node.machine_id)
-            {
+            let switch = &self.network.switch;
+            let has_used_network = match layer {
+                BootLayer::Kernel | BootLayer::System => false,
+                BootLayer::Services => !switch.is_isolated(self.node.machine_id),
+                BootLayer::Ready => !switch.end_isolation(self.node.machine_id),
+            };
+            if has_used_network {
                 return Err(Error::failure("it has used the network while it booted"));
             }
             disks.save(Some(&*machine), &writer, IMAGE_ENTRY)?;

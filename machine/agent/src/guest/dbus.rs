@@ -108,6 +108,18 @@ impl SystemdBus {
         Ok(names.into_iter().zip(ids).map(|(name, id)| Ok((name, id?))).collect())
     }
 
+    /// Returns the units that systemd is starting or stopping now. Units that are still waiting for
+    /// their turn are left out.
+    pub(crate) fn units_with_running_operation(&mut self) -> BusResult<Vec<String>> {
+        let list = method_call(MANAGER_PATH, "org.freedesktop.systemd1.Manager", "ListJobs", &[]);
+        Ok(self.exchange(&[list])?.remove(0).map(|body| {
+            // Field 1 is the unit's name, and field 3 the operation's state.
+            let running =
+                read_structures(&body, "usssoo").into_iter().filter(|job| job[3] == "running");
+            running.map(|mut job| job.swap_remove(1)).collect()
+        }))
+    }
+
     /// Sends all calls at once, and returns the body or the error message of each reply. Signals
     /// are skipped.
     fn exchange(&mut self, calls: &[Vec<u8>]) -> io::Result<Vec<Result<Vec<u8>, String>>> {
@@ -124,26 +136,31 @@ impl SystemdBus {
     }
 }
 
-/// Extracts the names of the active units from the reply to `ListUnits`. The reply is an array of
-/// structures, each aligned to 8 bytes, with the name in field 0 and the state in field 3.
+/// Extracts the names of the active units from the reply to `ListUnits`, which has a unit's name in field 0
+/// and its state in field 3.
 fn active_units(body: &[u8]) -> Vec<String> {
-    let mut names = Vec::new();
+    let active = read_structures(body, "ssssssouso").into_iter().filter(|unit| unit[3] == "active");
+    active.map(|mut unit| unit.swap_remove(0)).collect()
+}
+
+/// Decodes an array of structures, each of which is aligned to 8 bytes and has the fields in `signature`.
+/// A field that is a number (`u`) is returned as a meaningless text.
+fn read_structures(body: &[u8], signature: &str) -> Vec<Vec<String>> {
+    let mut structures = Vec::new();
     // Skip the array's length and its padding.
     let mut offset = 8;
     while offset < body.len() {
         let mut texts = Vec::new();
-        for kind in "ssssssouso".chars() {
+        for kind in signature.chars() {
             offset = offset.next_multiple_of(4);
             let text = read_string(body.get(offset..).unwrap_or_default());
             offset += if kind == 'u' { 4 } else { 4 + text.len() + 1 };
             texts.push(text);
         }
-        if texts[3] == "active" {
-            names.push(texts.swap_remove(0));
-        }
+        structures.push(texts);
         offset = offset.next_multiple_of(8);
     }
-    names
+    structures
 }
 
 /// Returns the D-Bus object path of a unit. Bytes other than letters are escaped as `_` and two

@@ -20,6 +20,7 @@ mod dbus;
 mod execute;
 mod fanotify;
 mod files;
+mod held_jobs;
 mod instrumentation;
 mod jobs;
 mod journal;
@@ -185,6 +186,9 @@ impl Agent {
                 return execute::execute(self, id, &line, input, request);
             }
             AgentCommand::FinishBoot => return startup::finish(self, request),
+            AgentCommand::WaitForOtherServices => {
+                return held_jobs::wait_for_other_services(self, request);
+            }
             AgentCommand::Track(tracking) => return self.tracker.serve(self, id, tracking),
             AgentCommand::Monitor(command) => return self.monitor.forward(self, id, command),
             AgentCommand::Ping => {}
@@ -209,6 +213,10 @@ impl Agent {
             }
             AgentCommand::StartServices { changed, reload } => {
                 startup::start_services(&changed, reload)?;
+            }
+            AgentCommand::HoldJobs(units) => held_jobs::hold(&units)?,
+            AgentCommand::InstallJobs { unit_files, are_held } => {
+                held_jobs::install(&unit_files, are_held)?
             }
             AgentCommand::StartJobs(jobs) => {
                 for job in jobs {

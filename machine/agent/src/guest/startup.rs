@@ -41,10 +41,10 @@ const API_FILE_SYSTEMS: [(&str, &str); 5] = [
 
 /// How often systemd is asked about a unit while the journal is silent about it. Each query slows
 /// systemd down, and the journal reports most changes immediately.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The interval for states that have no event: systemd's socket appearing, and udev's queue
 /// emptying.
-const POLL_INTERVAL: Duration = Duration::from_millis(30);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(30);
 /// The boot counts as stalled if no unit has started for this long while the machine was busy for
 /// less than a third of the time.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -143,13 +143,38 @@ pub(crate) fn start_services(changed: &[String], reload: bool) -> Result<()> {
 /// Waits for the end of the boot, and returns the number of failed units.
 pub(crate) fn finish(agent: &Agent, request: &ActiveRequest) -> Result<i32> {
     wait_for_job(agent, "default.target", request);
+    prepare_for_snapshot(agent)
+}
+
+/// Records when the timers are due, which a restored machine needs to know. Returns the number of failed
+/// units.
+pub(crate) fn prepare_for_snapshot(agent: &Agent) -> Result<i32> {
     agent.timers.record(&agent.units.started(".timer"))?;
     with_systemd(|bus| bus.count("NFailedUnits")).map(|count| count as i32)
 }
 
 /// Waits until systemd has no pending job, such as a start, for the unit. Also returns if the boot
-/// has stalled; see [`IDLE_TIMEOUT`] and [`BUSY_TIMEOUT`].
+/// has stalled.
 fn wait_for_job(agent: &Agent, unit: &str, request: &ActiveRequest) {
+    wait_unless_stalled(agent, request, || {
+        match with_systemd(|bus| bus.unit(unit)) {
+            Ok(unit) if !unit.has_job => return true,
+            Ok(unit) => agent.units.wait_for_start(&unit.id, RECHECK_INTERVAL),
+            // systemd is not listening yet. The journal cannot be used instead, because `unit` may
+            // be an alias, and the journal has only primary names.
+            Err(_) => {}
+        }
+        false
+    });
+}
+
+/// Calls `is_done`, which may block for a second, until it returns true. Also returns if the boot has
+/// stalled; see [`IDLE_TIMEOUT`] and [`BUSY_TIMEOUT`].
+pub(crate) fn wait_unless_stalled(
+    agent: &Agent,
+    request: &ActiveRequest,
+    mut is_done: impl FnMut() -> bool,
+) {
     let mut progress = agent.units.progress();
     let mut last_progress = Instant::now();
     // The start of the period over which the machine's load is measured.
@@ -157,12 +182,8 @@ fn wait_for_job(agent: &Agent, unit: &str, request: &ActiveRequest) {
     let mut busy_before_window = busy_time();
     while !request.is_cancelled() && last_progress.elapsed() < BUSY_TIMEOUT {
         let start_time = Instant::now();
-        match with_systemd(|bus| bus.unit(unit)) {
-            Ok(unit) if !unit.has_job => return,
-            Ok(unit) => agent.units.wait_for_start(&unit.id, RECHECK_INTERVAL),
-            // systemd is not listening yet. The journal cannot be used instead, because `unit` may
-            // be an alias, and the journal has only primary names.
-            Err(_) => {}
+        if is_done() {
+            return;
         }
         request.sleep(POLL_INTERVAL.saturating_sub(start_time.elapsed()));
         if agent.units.progress() != progress {

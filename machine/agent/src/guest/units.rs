@@ -106,6 +106,12 @@ impl Units {
         drop(self.changed.wait_timeout_while(statuses, timeout, is_pending));
     }
 
+    /// Waits until [`Self::progress`] no longer returns `progress`, or until the timeout.
+    pub(crate) fn wait_for_progress(&self, progress: u64, timeout: Duration) {
+        let statuses = self.statuses.lock().unwrap();
+        drop(self.changed.wait_timeout_while(statuses, timeout, |_| self.progress() == progress));
+    }
+
     /// Returns a counter that grows when a unit first appears in the journal, and when its start
     /// ends.
     pub(crate) fn progress(&self) -> u64 {
