@@ -188,8 +188,6 @@ runs:
         MAX_SIZE: ${{ inputs.max-size }}
         STORE_ROOT: ${{ steps.names.outputs.store }}
       run: |
-        # Unpacked snapshots are valid only until the runner restarts.
-        rm -rf "$STORE_ROOT/cache/snapshots"
         store gc --max-size="$MAX_SIZE" || echo "::warning::Cannot reduce the store, so it is saved as it is."
 
     - name: Save the store

@@ -8,6 +8,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use store_builder::{Activity, BuildJob, Builder, Builtin, PassedParts, ProgressTask, Verdict};
 use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Store, StorePath};
 use store_fuse::Exporter;
@@ -100,7 +101,8 @@ impl MachineHarness {
             host_key,
             global_timeout: Duration::from_secs(timeout_seconds),
             prepared_network: OnceLock::new(),
-            started_at: OnceLock::new(),
+            started_at: Mutex::default(),
+            running_branches: Arc::default(),
             fork_history: Arc::default(),
         })
     }

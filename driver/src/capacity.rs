@@ -6,8 +6,9 @@
 
 mod memory;
 
+use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use store_core::{CancellationToken, Result, Store};
@@ -21,44 +22,63 @@ const QEMU_OVERHEAD_MIB: u64 = 128;
 const CONTAINER_MIB: u64 = 64;
 /// Nothing announces that another process has freed memory, so a waiting branch looks this often.
 const MEMORY_POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// The user is told about a wait for memory that takes longer than this.
-const NOTICEABLE_WAIT: Duration = Duration::from_secs(10);
 
-static RUNNING_BRANCHES: Semaphore = Semaphore::new();
+/// Counts the branches that exist, including one that is being prepared and has no turn yet.
+static BRANCHES: Semaphore = Semaphore::new();
+/// Counts the branches that have their turn to run steps. This is what `--jobs` limits.
+static TURNS: Semaphore = Semaphore::new();
 /// Only one branch of a process looks for memory at a time, and the others sleep.
 static LOOKING_FOR_MEMORY: Semaphore = Semaphore::new();
 static BOOTING_MACHINES: Semaphore = Semaphore::new();
 
-/// Allows one branch of a test, which is one network of machines, to run until this is dropped.
+/// Allows one branch of a test, which is one network of machines, to exist until this is dropped.
 pub(crate) struct BranchPermit {
     pub memory: Mutex<MemoryReservation>,
+    /// A reference with which a test counts its running branches.
+    pub counted_in: Option<Arc<()>>,
     _job_slot: CapacityPermit,
 }
 
-/// Waits until fewer than `jobs` branches run in this process, and the host has the memory that
-/// `forecast` asks for. `on_long_wait` is called with that number of MiB if the memory takes long to come.
+/// Waits until at most `jobs` other branches exist in this process, and the host has the memory that
+/// `forecast` asks for. After each pause in the wait for memory, `on_wait` is called with that number of
+/// MiB and with the length of the pause.
 pub(crate) fn acquire_branch(
     store: &Store,
     mut forecast: MemoryForecast,
     jobs: usize,
     cancellation: &CancellationToken,
-    on_long_wait: impl FnOnce(u64),
+    mut on_wait: impl FnMut(u64, Duration),
 ) -> Result<BranchPermit> {
-    let _job_slot = RUNNING_BRANCHES.acquire(jobs, cancellation)?;
-    let _turn = LOOKING_FOR_MEMORY.acquire(1, cancellation)?;
-    let start = Instant::now();
-    let mut on_long_wait = Some(on_long_wait);
+    let _job_slot = BRANCHES.acquire(jobs.saturating_add(1), cancellation)?;
+    let _looking = LOOKING_FOR_MEMORY.acquire(1, cancellation)?;
     loop {
         forecast = match MemoryReservation::try_new(store, forecast, memory::available_memory_mib)?
         {
-            Ok(reservation) => return Ok(BranchPermit { memory: reservation.into(), _job_slot }),
+            Ok(reservation) => {
+                return Ok(BranchPermit {
+                    memory: reservation.into(),
+                    counted_in: None,
+                    _job_slot,
+                });
+            }
             Err(forecast) => forecast,
         };
-        if let Some(on_long_wait) = on_long_wait.take_if(|_| start.elapsed() > NOTICEABLE_WAIT) {
-            on_long_wait(forecast.expected_growth_mib());
-        }
         cancellation.sleep(MEMORY_POLL_INTERVAL)?;
+        on_wait(forecast.expected_growth_mib(), MEMORY_POLL_INTERVAL);
     }
+}
+
+/// Waits until fewer than `jobs` branches of this process are running their steps.
+pub(crate) fn acquire_turn(
+    jobs: usize,
+    cancellation: &CancellationToken,
+) -> Result<CapacityPermit> {
+    TURNS.acquire(jobs, cancellation)
+}
+
+/// Like [`acquire_turn`], but returns `None` instead of waiting.
+pub(crate) fn try_acquire_turn(jobs: usize) -> Option<CapacityPermit> {
+    TURNS.try_acquire(jobs, Duration::ZERO)
 }
 
 /// Waits up to `timeout` for a machine's turn to boot. At most two machines for each core boot at a

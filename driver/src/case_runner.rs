@@ -36,7 +36,7 @@ use crate::flakiness;
 use crate::protocol::ScriptMode;
 use crate::results::ResultCollector;
 use crate::script::IdleScript;
-use crate::tasks::{BranchTask, CaseRun, ForkPoint};
+use crate::tasks::{BranchTask, CaseRun, ForkPoint, needs_several_branches};
 
 /// Runs the selected cases that have no cached result, and creates the test's output.
 pub(crate) fn run(context: &TestContext<'_>) -> Result<Verdict> {
@@ -126,7 +126,9 @@ impl CaseRunner<'_> {
     fn run_branches(&self, runs: &[CaseRun]) -> Result<()> {
         let context = self.context;
         let settings = context.settings;
-        let worker_count = if settings.debug { 1 } else { settings.jobs.clamp(1, runs.len()) };
+        // The extra worker restores the next fork while the others run theirs.
+        let worker_count =
+            if settings.debug { 1 } else { runs.len().min(settings.jobs.saturating_add(1)) };
         let case_count = runs.iter().filter(|run| run.case != SETUP_CASE).count();
         if !context.backends.supports_snapshots() && case_count > 1 {
             context.show("a container cannot fork, so each case runs the shared steps for itself");
@@ -192,16 +194,24 @@ impl CaseRunner<'_> {
         self.queue.work(|task| branch::run(self, task), |error| self.context.job.abort(error));
     }
 
-    /// Returns a Python process for a new branch, which is the spare process if that is suitable. With
-    /// `expects_forks`, a new spare is started for the branch after this one.
-    fn take_script(&self, mode: ScriptMode, expects_forks: bool) -> Result<IdleScript> {
-        let start = |mode| IdleScript::start(self.context, mode);
+    /// Returns whether another branch is going to start after the branch that has `task`.
+    fn expects_forks(&self, task: &BranchTask) -> bool {
+        !self.queue.is_empty() || needs_several_branches(&self.context.tree, &task.runs)
+    }
+
+    /// Starts a Python process for the next branch, unless one is waiting already.
+    fn start_spare_script(&self) -> Result<()> {
         let mut spare = self.spare_script.lock();
-        let script = spare.take_if(|_| mode == ScriptMode::Run).map_or_else(|| start(mode), Ok)?;
-        if expects_forks && spare.is_none() {
-            *spare = Some(start(ScriptMode::Run)?);
+        if spare.is_none() {
+            *spare = Some(IdleScript::start(self.context, ScriptMode::Run)?);
         }
-        Ok(script)
+        Ok(())
+    }
+
+    /// Returns a Python process for a new branch, which is the spare process if that is suitable.
+    fn take_script(&self, mode: ScriptMode) -> Result<IdleScript> {
+        let spare = self.spare_script.lock().take_if(|_| mode == ScriptMode::Run);
+        spare.map_or_else(|| IdleScript::start(self.context, mode), Ok)
     }
 
     /// If a step of a case has failed, opens a prompt in the state before that step.

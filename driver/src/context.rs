@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use store_builder::BuildJob;
 use store_core::{Error, Result};
@@ -18,10 +19,13 @@ use store_vmimage::{CacheKey, Manifest, Snapshot, SnapshotWriter};
 
 use crate::backends::Backends;
 use crate::binaries::MachineBinaries;
-use crate::capacity::{self, BranchPermit, ForkHistory, MemoryForecast};
+use crate::capacity::{self, BranchPermit, CapacityPermit, ForkHistory, MemoryForecast};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
 use crate::settings::TestSettings;
+
+/// The user is told about a wait for memory that takes longer than this.
+const NOTICEABLE_WAIT: Duration = Duration::from_secs(10);
 
 /// One test that is being run.
 pub(crate) struct TestContext<'a> {
@@ -51,8 +55,11 @@ pub(crate) struct TestContext<'a> {
     /// The snapshot of the network after `testScript`. Only the command `store forks` creates it,
     /// to give a copy of the network to each of its clients.
     pub prepared_network: OnceLock<Snapshot>,
-    /// When the first branch was allowed to start. The global timeout counts from then.
-    pub started_at: OnceLock<Instant>,
+    /// When the first branch was allowed to start. The global timeout counts from then. This time is moved
+    /// forward while the whole test waits for memory that others hold.
+    pub started_at: Mutex<Option<Instant>>,
+    /// Each running branch of the test holds a reference to this, so that the branches can be counted.
+    pub running_branches: Arc<()>,
     pub fork_history: Arc<ForkHistory>,
 }
 
@@ -114,32 +121,55 @@ impl TestContext<'_> {
         Mount::ReadOnly(self.python_client.clone().expect("a test with a script has the client"))
     }
 
-    /// Waits until the limit of `--jobs` and the host's memory allow one more branch to run.
+    /// Waits until the limit of `--jobs` and the host's memory allow one more branch to be prepared.
     /// `is_fork` says whether that branch starts from a snapshot of another branch.
     pub(crate) fn wait_for_capacity(&self, is_fork: bool) -> Result<BranchPermit> {
         let limit_mib =
             self.manifests.iter().map(|manifest| capacity::memory_limit(manifest)).sum();
         let history = if is_fork { Some(self.fork_history.clone()) } else { None };
         let forecast = MemoryForecast::new(limit_mib, history);
-        let on_long_wait = |mib| {
-            self.show(&format!(
-                "waiting for {mib} MiB of memory, which other running machines use or may need"
-            ));
+        let mut waited = Duration::ZERO;
+        let on_wait = |mib, pause| {
+            if waited < NOTICEABLE_WAIT && waited + pause >= NOTICEABLE_WAIT {
+                self.show(&format!(
+                    "waiting for {mib} MiB of memory, which other running machines use or may need"
+                ));
+            }
+            waited += pause;
+            let is_test_idle = Arc::strong_count(&self.running_branches) == 1;
+            if is_test_idle && let Some(started_at) = &mut *self.started_at.lock() {
+                *started_at += pause;
+            }
         };
         // A client of `store forks` may need several copies of the network at once. It would wait
         // for ever if `--jobs` allowed fewer.
         let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
-        let permit = capacity::acquire_branch(
+        let mut permit = capacity::acquire_branch(
             self.job.store,
             forecast,
             jobs,
             self.job.cancellation(),
-            on_long_wait,
+            on_wait,
         )
         // The `BuildJob` knows whether an interrupt or a host fault has ended the wait.
         .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
-        self.started_at.get_or_init(Instant::now);
+        permit.counted_in = Some(self.running_branches.clone());
         Ok(permit)
+    }
+
+    /// Waits until the limit of `--jobs` allows one more branch to run its steps.
+    pub(crate) fn wait_for_turn(&self) -> Result<CapacityPermit> {
+        let turn = capacity::acquire_turn(self.settings.jobs, self.job.cancellation())
+            .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
+        self.started_at.lock().get_or_insert_with(Instant::now);
+        Ok(turn)
+    }
+
+    /// Like [`Self::wait_for_turn`], but returns `None` instead of waiting.
+    pub(crate) fn try_take_turn(&self) -> Option<CapacityPermit> {
+        let turn = capacity::try_acquire_turn(self.settings.jobs)?;
+        self.started_at.lock().get_or_insert_with(Instant::now);
+        Some(turn)
     }
 
     /// Starts the process of each machine ahead of need, for the next time that the machine is restored
@@ -152,7 +182,7 @@ impl TestContext<'_> {
 
     /// Returns the time since the first branch started.
     pub(crate) fn elapsed(&self) -> Duration {
-        self.started_at.get().map_or(Duration::ZERO, Instant::elapsed)
+        self.started_at.lock().map_or(Duration::ZERO, |started_at| started_at.elapsed())
     }
 
     /// Shows the user a line that concerns the whole test.

@@ -37,7 +37,7 @@ pub(crate) use self::growth::Growth;
 use self::inventory::Inventory;
 pub use self::roots::{GcRoot, GcRoots};
 use crate::registration::unregister;
-use crate::{Result, Store, StorePath};
+use crate::{Result, Store, StorePath, files};
 
 /// The garbage collector of a store. It also works on a store from [`Store::open_unpinned`], which
 /// can be opened when the disk is full.
@@ -94,6 +94,13 @@ impl<'a> GarbageCollector<'a> {
             + cache_items.iter().map(|item| item.bytes).sum::<u64>();
         let bytes_before =
             inventory.bytes() + other_bytes + sweep::leftover_bytes(store, &inventory)?;
+        // An unpacked copy is several times as large as its snapshot and is quickly made again, so no
+        // object is removed to make room for one.
+        for path in &garbage {
+            if inventory.remove_unpacked_copy(path) && !options.dry_run {
+                files::remove(&store.unpacked_snapshot_path(path))?;
+            }
+        }
         let mut removed = Vec::new();
         for path in garbage {
             if options.max_size.is_some_and(|limit| inventory.bytes() + other_bytes <= limit) {

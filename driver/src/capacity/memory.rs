@@ -121,6 +121,11 @@ impl MemoryReservation {
         Ok(Ok(Self { forecast, path, file, reserved_mib, measured_at: Instant::now() }))
     }
 
+    /// Stops holding other branches back. They still see the memory that this branch really uses.
+    pub(crate) fn release(&self) {
+        let _ = fs::remove_file(&self.path);
+    }
+
     /// Calls [`Self::update`], unless the branch has been measured very recently.
     pub(crate) fn update_if_due(&mut self, measure_mib: impl FnOnce() -> u64) {
         if self.measured_at.elapsed() >= MEASUREMENT_INTERVAL {
@@ -144,7 +149,7 @@ impl MemoryReservation {
 impl Drop for MemoryReservation {
     fn drop(&mut self) {
         self.forecast.add_to_history();
-        let _ = fs::remove_file(&self.path);
+        self.release();
     }
 }
 

@@ -13,6 +13,7 @@
 //! its *fork point*. A snapshot does not hold the Python process. So Python first *replays* the
 //! earlier steps: it runs them again, and gets the recorded answers to its calls.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 use serde_json::Value;
@@ -30,7 +31,7 @@ use crate::protocol::ScriptMode;
 use crate::results::{BranchOutput, StepFailure};
 use crate::script::IdleScript;
 use crate::server::ScriptEnd;
-use crate::tasks::{BranchTask, CaseRun, ForkPoint, needs_several_branches};
+use crate::tasks::{BranchTask, CaseRun, ForkPoint};
 
 /// Runs one branch. A failing step is recorded in the results, so an error is a fault of the host.
 pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
@@ -40,8 +41,17 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
         task.fork_point.clone_from(&unusable.previous);
     }
     let permit = context.wait_for_capacity(task.fork_point.is_some())?;
+    // A fork waits for its turn only when it has been restored. The turn lasts until the machines are gone.
+    let turn = OnceLock::new();
+    if task.fork_point.is_none() {
+        let _ = turn.set(context.wait_for_turn()?);
+    }
     let log_directory = context.job.store.scratch()?;
     let has_prompt = task.prompt_at.is_some() || context.is_interactive();
+    if has_prompt {
+        // A prompt may stay open for hours, and other commands must not wait for it.
+        permit.memory.lock().release();
+    }
     if !has_prompt && context.elapsed() > context.global_timeout {
         // These cases have had no chance to run, so they have not failed.
         runner.has_skipped_task.store(true, Ordering::Relaxed);
@@ -55,11 +65,13 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     if !context.settings.cold {
         context.start_spare_machines();
     }
-    let expects_forks =
-        !runner.queue.is_empty() || needs_several_branches(&context.tree, &task.runs);
-    let script = runner.take_script(mode, expects_forks)?.attach(&log)?;
+    let script = runner.take_script(mode)?.attach(&log)?;
     let mut network = TestNetwork::new(context, &log, Some(&permit))?;
-    network.expects_forks = expects_forks;
+    // A fork starts the spares for the next branch later, when they no longer compete with its restore.
+    if task.fork_point.is_none() && runner.expects_forks(&task) {
+        network.expects_forks = true;
+        runner.start_spare_script()?;
+    }
     if context.settings.capture {
         network.start_capture();
     }
@@ -68,7 +80,7 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     }
 
     let first_fork_point = task.fork_point.clone();
-    let mut cursor = BranchCursor::new(runner, &network, &script, task);
+    let mut cursor = BranchCursor::new(runner, &network, &script, &turn, task);
     let lint_steps: &[_] = if context.tree.has_cases() { &[] } else { &[SETUP_STEP] };
     let replay_up_to = first_fork_point.as_ref().map(|point| point.step);
     let script_end = cursor.restore().and_then(|()| {
@@ -79,6 +91,11 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     let _script_directory = script.stop();
 
     let has_timed_out = context.elapsed() >= context.global_timeout;
+    if has_timed_out && !has_prompt && !end.was_running {
+        // The time has run out before this fork could run a step.
+        runner.has_skipped_task.store(true, Ordering::Relaxed);
+        return network.stop();
+    }
     let script_end = match script_end {
         Err(error) if has_timed_out => Ok(ScriptEnd::Failed { error, line: None }),
         script_end => script_end,

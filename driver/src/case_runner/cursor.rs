@@ -14,7 +14,7 @@
 //! process. So Python first *replays* the earlier steps with recorded answers, while the machines
 //! stay paused (*frozen*).
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -22,6 +22,7 @@ use store_core::Result;
 use store_vmimage::SnapshotWriter;
 
 use super::CaseRunner;
+use crate::capacity::CapacityPermit;
 use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::deadline::timeout_error;
@@ -34,6 +35,9 @@ use crate::tasks::{BranchTask, CaseRun, ForkPoint, continuations};
 
 /// The name of the file in a snapshot that lists the files which `testScript` has saved.
 const SETUP_FILES_ENTRY: &str = "inherited";
+/// Waiting for the machines to become idle before a snapshot pays only if at least this many forks start
+/// from that snapshot.
+const MIN_FORKS_TO_SETTLE: usize = 3;
 /// The label in front of each line that a branch prints names at most this many cases.
 const MAX_CASES_IN_LABEL: usize = 3;
 
@@ -44,6 +48,8 @@ pub(super) struct BranchCursor<'a> {
     tree: &'a CaseTree,
     network: &'a TestNetwork<'a>,
     script: &'a ScriptProcess,
+    /// The branch's share of `--jobs`. A fork gets it only when it is ready to run its first step.
+    turn: &'a OnceLock<CapacityPermit>,
     /// Holds the branch's latest snapshot, and the runs that the branch is still responsible for.
     task: BranchTask,
     /// The step that is running, or after which the network has been restored.
@@ -84,6 +90,7 @@ impl<'a> BranchCursor<'a> {
         runner: &'a CaseRunner<'a>,
         network: &'a TestNetwork<'a>,
         script: &'a ScriptProcess,
+        turn: &'a OnceLock<CapacityPermit>,
         task: BranchTask,
     ) -> Self {
         let tree = &runner.context.tree;
@@ -96,6 +103,7 @@ impl<'a> BranchCursor<'a> {
             tree,
             network,
             script,
+            turn,
             step: task.fork_point.as_ref().map_or(SETUP_STEP, |point| point.step),
             frozen_network: None,
             is_running: task.fork_point.is_none(),
@@ -121,10 +129,6 @@ impl<'a> BranchCursor<'a> {
     pub(super) fn restore(&mut self) -> Result<()> {
         let Some(fork_point) = &self.task.fork_point else { return Ok(()) };
         self.network.watchdog.check()?;
-        let verb = if fork_point.is_cached { "resuming from the snapshot" } else { "forked" };
-        self.network
-            .log
-            .show(&format!("{verb} after {}", self.tree.describe_step(fork_point.step)));
         self.script.restore_replay_records(&fork_point.snapshot, self.step_count())?;
         self.setup_files = fork_point.snapshot.read(SETUP_FILES_ENTRY)?;
         self.frozen_network = Some(snapshot::restore(self.network, &fork_point.snapshot)?);
@@ -138,7 +142,7 @@ impl<'a> BranchCursor<'a> {
     /// finished step, if it has such a reason.
     pub(super) fn advance(&mut self, fork_obstacle: Option<String>) -> Result<Value> {
         if let Some(frozen_network) = self.frozen_network.take() {
-            frozen_network.resume(self.network)?;
+            self.resume_in_turn(frozen_network)?;
             self.is_running = true;
             self.unsaved_since = Instant::now();
         } else if !self.finish_step(fork_obstacle)? {
@@ -169,6 +173,25 @@ impl<'a> BranchCursor<'a> {
             is_step_to_blame: self.is_running && !self.has_step_passed && !has_timed_out,
             task: self.task,
         }
+    }
+
+    /// Waits for the branch's turn, and lets its restored machines run.
+    fn resume_in_turn(&self, mut frozen_network: FrozenNetwork) -> Result<()> {
+        let turn = self.context.try_take_turn();
+        if turn.is_none() {
+            frozen_network.warm_up(self.network)?;
+        }
+        if self.runner.expects_forks(&self.task) {
+            self.context.start_spare_machines();
+            self.runner.start_spare_script()?;
+        }
+        let turn = turn.map_or_else(|| self.context.wait_for_turn(), Ok)?;
+        let _ = self.turn.set(turn);
+        self.network.watchdog.check_now()?;
+        let is_cached = self.task.fork_point.as_ref().is_some_and(|point| point.is_cached);
+        let verb = if is_cached { "resuming from the snapshot" } else { "forked" };
+        self.network.log.show(&format!("{verb} after {}", self.tree.describe_step(self.step)));
+        frozen_network.resume(self.network)
     }
 
     /// Returns the longest timeout of this branch's cases, or `None` if one of them has no timeout.
@@ -332,6 +355,9 @@ impl<'a> BranchCursor<'a> {
 
     /// Takes a snapshot, which becomes the branch's latest fork point.
     fn save_fork_point(&mut self) -> Result<()> {
+        if continuations(self.tree, &self.task.runs, self.step).len() > MIN_FORKS_TO_SETTLE {
+            snapshot::let_machines_settle(self.network)?;
+        }
         let writer = SnapshotWriter::new(self.context.job.store)?;
         self.script.save_replay_records(&writer, self.step_count())?;
         writer.add(SETUP_FILES_ENTRY, &self.setup_files)?;
@@ -351,6 +377,7 @@ impl<'a> BranchCursor<'a> {
         if !context.backends.supports_snapshots() {
             return Ok(());
         }
+        snapshot::let_machines_settle(network)?;
         self.script.flush_output();
         network.clear_logs()?;
         network.timeline.clear();

@@ -34,6 +34,8 @@ use crate::timeline::TimelineRecord;
 const NETWORK_ENTRY: &str = "network";
 /// How long an agent may take to answer before a snapshot. A machine that hangs is saved as it is.
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// The longest wait for a machine to become idle before a snapshot.
+const SETTLING_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long an agent may take to answer after a restore.
 const RESUME_TIMEOUT: Duration = Duration::from_secs(60);
 /// Saving and restoring a network together take about this long, plus the time for its bytes.
@@ -78,11 +80,10 @@ pub(crate) fn save(
     key: Option<&CacheKey>,
 ) -> Result<Snapshot> {
     let _power_locks: Vec<_> = network.nodes.iter().map(|node| node.power_lock.lock()).collect();
-    let responsive = ping_agents(network)?;
-    network.switch.hold(&unpaused_machine_ids(network));
-    network.clock.stop_at(network.clock.now());
+    // An answer shows that the agent has read all earlier requests.
+    let responsive = ask_agents(network, || AgentCommand::Ping)?;
     let save_frozen = || {
-        run_in_parallel(running_nodes(network), |node| set_frozen(node, true))?;
+        freeze(network)?;
         write_frozen(network, &writer, &responsive)?;
         let snapshot = network.context.add_snapshot(writer, "step", key)?;
         rebase(network, &snapshot)?;
@@ -91,6 +92,12 @@ pub(crate) fn save(
     let saved = save_frozen();
     let thawed = thaw(network);
     saved.and_then(|snapshot| thawed.map(|()| snapshot))
+}
+
+/// Gives the machines a moment to finish what they are doing. Whatever is unfinished in a snapshot is done
+/// again by every fork of that snapshot.
+pub(crate) fn let_machines_settle(network: &TestNetwork<'_>) -> Result<()> {
+    ask_agents(network, || AgentCommand::WaitUntilIdle(SETTLING_TIMEOUT)).map(drop)
 }
 
 /// Loads a snapshot into a network that has not started any machine. The machines stay frozen.
@@ -111,13 +118,10 @@ pub(crate) fn restore(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<
     })?;
     network.has_run_commands.store(true, Ordering::Relaxed);
     network.switch.restore(saved.traffic);
-    for (machine_id, forward) in saved.port_forwards {
-        network.port_forwards.add(&network.nodes[machine_id], &forward, network.log)?;
-    }
     network.clock.stop_at(saved.clock);
     let elapsed = saved.timeline.elapsed;
     network.timeline.restore(TimelineRecord { elapsed: Duration::ZERO, ..saved.timeline });
-    Ok(FrozenNetwork { responsive, elapsed })
+    Ok(FrozenNetwork { responsive, elapsed, port_forwards: saved.port_forwards, has_run: false })
 }
 
 /// Makes the frozen machines share their RAM and disks with the snapshot that has just been taken of them.
@@ -151,12 +155,40 @@ pub(crate) struct FrozenNetwork {
     responsive: Vec<MachineId>,
     /// The time on the timeline at which the snapshot was taken.
     elapsed: Duration,
+    /// These ports are opened only when the network resumes, because another network may have them until
+    /// then.
+    port_forwards: Vec<(MachineId, PortForward)>,
+    /// Whether [`Self::warm_up`] has been called.
+    has_run: bool,
 }
 
 impl FrozenNetwork {
-    /// Lets the machines run. Each gets a new random seed, so that networks which are restored from
-    /// the same snapshot do not draw the same numbers.
+    /// Lets the machines run only until their agents have answered, so that [`Self::resume`] has nothing
+    /// left to wait for. Under emulation that first answer is slow, because QEMU has to translate the
+    /// guest's code again.
+    pub(crate) fn warm_up(&mut self, network: &TestNetwork<'_>) -> Result<()> {
+        self.run_and_reseed(network)?;
+        self.has_run = true;
+        freeze(network)
+    }
+
+    /// Lets the machines run.
     pub(crate) fn resume(self, network: &TestNetwork<'_>) -> Result<()> {
+        for (machine_id, forward) in &self.port_forwards {
+            network.port_forwards.add(&network.nodes[*machine_id], forward, network.log)?;
+        }
+        if self.has_run {
+            thaw(network)?;
+        } else {
+            self.run_and_reseed(network)?;
+        }
+        network.timeline.set_elapsed(self.elapsed);
+        Ok(())
+    }
+
+    /// Lets the machines run for the first time. Each gets a new random seed, so that networks which are
+    /// restored from the same snapshot do not draw the same numbers.
+    fn run_and_reseed(&self, network: &TestNetwork<'_>) -> Result<()> {
         let machines: Vec<_> =
             network.nodes.iter().filter_map(|node| Some((node, node.machine()?))).collect();
         // The requests are sent first, so that they are waiting by the time that the guests run.
@@ -180,14 +212,15 @@ impl FrozenNetwork {
                 return Err(Error::failure(format!("{} does not answer", node.name())));
             }
         }
-        network.timeline.set_elapsed(self.elapsed);
         Ok(())
     }
 }
 
-/// Returns the machines whose agents answer. An answer shows that the agent has read all earlier
-/// requests.
-fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
+/// Sends a request to the agent of each machine that runs, and returns the machines whose agents answer.
+fn ask_agents(
+    network: &TestNetwork<'_>,
+    command: impl Fn() -> AgentCommand,
+) -> Result<Vec<MachineId>> {
     let machines: Vec<_> = running_nodes(network)
         .filter(|node| !node.is_paused())
         .filter_map(|node| Some((node.machine_id, node.machine()?)))
@@ -195,7 +228,7 @@ fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
     let mut pings = Vec::new();
     for (machine_id, machine) in &machines {
         if machine.agent().has_greeted() {
-            pings.push((*machine_id, machine, machine.agent().call(AgentCommand::Ping)));
+            pings.push((*machine_id, machine, machine.agent().call(command())));
         }
     }
     let mut responsive = Vec::new();
@@ -282,6 +315,13 @@ fn restore_node(
     state.machine = machine;
     state.disks = Some(disks);
     Ok(())
+}
+
+/// Stops the switch, the clock and the machines.
+fn freeze(network: &TestNetwork<'_>) -> Result<()> {
+    network.switch.hold(&unpaused_machine_ids(network));
+    network.clock.stop_at(network.clock.now());
+    run_in_parallel(running_nodes(network), |node| set_frozen(node, true))
 }
 
 /// Lets the machines, the clock and the switch run again.

@@ -70,6 +70,8 @@ pub struct AgentRequest {
 pub enum AgentCommand {
     /// Does nothing. The reply shows that the agent is responsive.
     Ping,
+    /// Waits until no program in the machine has work to do, but at most this long.
+    WaitUntilIdle(Duration),
     /// Reseeds the kernel's random number generator, so that machines restored from one snapshot
     /// produce different numbers.
     Reseed([u8; 32]),

@@ -180,8 +180,10 @@ impl Machine for QemuGuest {
             return Ok(());
         };
         self.process.ram.map(saved).inspect_err(|error| {
-            let _ = self.ram_fault.set(error.message.clone());
-            self.kill();
+            if self.process.ram.is_lost() {
+                let _ = self.ram_fault.set(error.message.clone());
+                self.kill();
+            }
         })
     }
 

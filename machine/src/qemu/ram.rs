@@ -11,6 +11,7 @@ use std::mem::MaybeUninit;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -50,6 +51,7 @@ pub(super) struct GuestRam {
     statm: File,
     /// What the RAM was last mapped from.
     base: Mutex<Volume>,
+    is_lost: AtomicBool,
 }
 
 impl GuestRam {
@@ -96,11 +98,12 @@ impl GuestRam {
             pagemap: open("pagemap", false)?,
             statm: open("statm", false)?,
             base: Mutex::new(Volume::zeros(size)),
+            is_lost: AtomicBool::new(false),
         }))
     }
 
-    /// Replaces the contents of the RAM with `volume`. The guest must be paused, and must never run
-    /// again if this fails.
+    /// Replaces the contents of the RAM with `volume`. The guest must be paused. If this fails, and
+    /// [`Self::is_lost`] is true, the guest must never run again.
     pub(super) fn map(&self, volume: Volume) -> Result<()> {
         let mut base = self.base.lock();
         if volume.size() != base.size() {
@@ -115,6 +118,8 @@ impl GuestRam {
         {
             let layer_number = links.len() as u64;
             let link = self.layer_directory.join(layer_number.to_string());
+            // An earlier call that failed may have left a link here.
+            files::remove(&link)?;
             fs::hard_link(layer_runs[0].layer_path, &link).path_context("create", &link)?;
             links.push(link);
             for run in layer_runs {
@@ -122,12 +127,20 @@ impl GuestRam {
                 request.extend([run.bytes.start, length, layer_number, run.layer_offset]);
             }
         }
-        self.send_request(&request).context("map the guest's RAM")?;
+        if let Err(cause) = self.send_request(&request) {
+            self.is_lost.store(true, Ordering::Relaxed);
+            return Err(cause).context("map the guest's RAM");
+        }
+        *base = volume;
         for link in links {
             files::remove(&link)?;
         }
-        *base = volume;
         Ok(())
+    }
+
+    /// Returns whether [`Self::map`] has failed halfway, so that the RAM has the wrong contents.
+    pub(super) fn is_lost(&self) -> bool {
+        self.is_lost.load(Ordering::Relaxed)
     }
 
     /// Finds the pages that have been written to since [`Self::map`].

@@ -31,6 +31,8 @@ struct InventoryObject {
     deriver: Option<StorePath>,
     /// The disk usage of the object's directories, symlinks, record and log.
     own_bytes: u64,
+    /// The part of `own_bytes` that the unpacked copy of a VM snapshot takes.
+    unpacked_bytes: u64,
     /// The shared files that the object uses, each with its disk usage.
     shared_files: Vec<(SharedFile, u64)>,
 }
@@ -98,6 +100,15 @@ impl Inventory {
                 self.bytes = self.bytes.saturating_sub(bytes);
             }
         }
+    }
+
+    /// Stops counting the unpacked copy of a VM snapshot. Returns whether the object had such a copy.
+    pub(super) fn remove_unpacked_copy(&mut self, path: &StorePath) -> bool {
+        let Some(object) = self.objects.get_mut(path) else { return false };
+        let bytes = std::mem::take(&mut object.unpacked_bytes);
+        object.own_bytes -= bytes;
+        self.bytes -= bytes;
+        bytes > 0
     }
 
     pub(super) fn len(&self) -> usize {
@@ -249,6 +260,7 @@ impl InventoryObject {
                 references: None,
                 deriver: None,
                 own_bytes,
+                unpacked_bytes: 0,
                 shared_files: Vec::new(),
             });
         };
@@ -265,13 +277,22 @@ impl InventoryObject {
                 shared_files.push((file, disk_usage::of_file(metadata)));
             });
         }
+        let mut unpacked_bytes = 0;
         if path.name().starts_with("snapshot-") {
             disk_usage::walk(&store.unpacked_snapshot_path(path), |metadata| {
-                own_bytes += disk_usage::of_file(metadata);
+                unpacked_bytes += disk_usage::of_file(metadata);
             });
         }
+        own_bytes += unpacked_bytes;
         let references = Some(Vec::from_iter(info.references));
-        Ok(Self { last_used, references, deriver: info.deriver, own_bytes, shared_files })
+        Ok(Self {
+            last_used,
+            references,
+            deriver: info.deriver,
+            own_bytes,
+            unpacked_bytes,
+            shared_files,
+        })
     }
 }
 

@@ -20,9 +20,9 @@ use super::pack::{self, PageHash};
 use super::{INDEX_SUFFIX, ImageIndex, ImageReference, IndexRun, PAGE_SIZE, Volume, VolumeIndex};
 use crate::SnapshotWriter;
 
-/// The limit on the number of runs in a machine's RAM. A restore needs one `mmap` for each run, and
-/// Linux allows a process only 65,530 mappings.
-pub(super) const MAX_RAM_RUNS: usize = 4096;
+/// The limit on the number of runs in a machine's RAM. A restore needs one `mmap` for each run, which takes
+/// about 10 µs, and Linux allows a process only 65,530 mappings.
+pub(super) const MAX_RAM_RUNS: usize = 2048;
 /// This many pages are copied at once. They are then still in the CPU's cache when they are hashed.
 const PAGES_PER_COPY: u64 = 64;
 

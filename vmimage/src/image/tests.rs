@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::thread;
 
 use rangemap::RangeSet;
-use store_core::files;
+use store_core::{GarbageCollector, GcOptions, files};
 
 use super::save::MAX_RAM_RUNS;
 use super::*;
@@ -163,6 +163,25 @@ fn a_layer_from_an_earlier_boot_of_the_host_is_replaced() {
     assert!(contents(&store, &image).unwrap()[1].starts_with(b"page"));
     assert_ne!(layer.metadata().unwrap().ino(), inode);
     assert!(!earlier_boot.exists());
+}
+
+#[test]
+fn the_garbage_collector_removes_an_unused_unpacked_layer_before_any_object() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path()).unwrap();
+    let mut volumes = [1, 256].map(LiveVolume::new);
+    volumes[1].write(0, &vec![7; 1 << 20]);
+    let image = save(&store, &mut volumes);
+    let unpacked = store.unpacked_snapshot_path(&image.snapshot.path);
+    let collect = || {
+        let store = Store::open_unpinned(directory.path()).unwrap();
+        let options = GcOptions { max_size: Some(1 << 19), dry_run: false };
+        GarbageCollector::new(&store).collect(options).unwrap()
+    };
+    assert!(collect().bytes_left > 1 << 20 && unpacked.exists());
+    drop(store);
+    let summary = collect();
+    assert!(summary.freed >= 1 << 20 && summary.removed.is_empty() && !unpacked.exists());
 }
 
 #[test]

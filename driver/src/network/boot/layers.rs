@@ -148,7 +148,10 @@ impl<'a> BootSnapshots<'a> {
             self.network.watchdog.check()?;
             log.show(&format!("{name}: the {layer_name} snapshot is dropped: {}", error.message));
             Snapshot::revoke(self.store, &key)?;
-            if let Some(lock) = self.lock(&key, Duration::ZERO)? {
+            // A snapshot includes the disks, so only a first boot may take it again.
+            if self.has_empty_disks
+                && let Some(lock) = self.lock(&key, Duration::ZERO)?
+            {
                 self.locks.push((layer, lock));
             }
         }

@@ -19,9 +19,14 @@ use crate::dbus::with_systemd;
 use crate::request::ActiveRequest;
 use crate::{Agent, OperationContext, Result, files, startup, system};
 
-/// The gate is a device that never appears, so waiting for it needs no process.
-const GATE: &str = "store-jobs.device";
-const GATE_TEXT: &str = "[Unit]\nDescription=The jobs of this machine\nBefore=multi-user.target\nJobRunningTimeoutSec=infinity\n";
+/// The gate is a target that waits for a device which never appears. That needs no process. The device
+/// alone would not do, because systemd gives up waiting for a device that no other unit waits for.
+const GATE: &str = "store-jobs.target";
+const GATE_TEXT: &str = "[Unit]\nDescription=The jobs of this machine\nDefaultDependencies=no\n\
+    Wants=store-jobs.device\nAfter=store-jobs.device\nBefore=multi-user.target\n";
+const DEVICE: &str = "store-jobs.device";
+const DEVICE_TEXT: &str =
+    "[Unit]\nDescription=The start of the jobs\nJobRunningTimeoutSec=infinity\n";
 /// The directory with the link that makes each job part of the boot.
 const WANTS_DIRECTORY: &str = "/etc/systemd/system/multi-user.target.wants";
 const UNIT_DIRECTORIES: [&str; 7] = [
@@ -41,7 +46,9 @@ pub(crate) fn hold(units: &[String]) -> Result<()> {
     {
         return Err(format!("a unit in {directory} refers to a job"));
     }
-    fs::write(format!("/run/systemd/system/{GATE}"), GATE_TEXT).context("write a unit")?;
+    for (unit, text) in [(GATE, GATE_TEXT), (DEVICE, DEVICE_TEXT)] {
+        fs::write(format!("/run/systemd/system/{unit}"), text).context("write a unit")?;
+    }
     with_systemd(|bus| bus.call("StartUnit", &[GATE, "replace"]))
 }
 
@@ -50,7 +57,7 @@ pub(crate) fn hold(units: &[String]) -> Result<()> {
 pub(crate) fn wait_for_other_services(agent: &Agent, request: &ActiveRequest) -> Result<i32> {
     let is_only_gate_left = || {
         let running = with_systemd(|bus| bus.units_with_running_operation());
-        running.is_ok_and(|units| units == [GATE])
+        running.is_ok_and(|units| units == [DEVICE])
     };
     let mut is_done = false;
     startup::wait_unless_stalled(agent, request, || {
@@ -78,9 +85,11 @@ pub(crate) fn install(unit_files: &[DeclaredFile], are_held: bool) -> Result<()>
     if are_held {
         with_systemd(|bus| {
             // The machine's default target need not include `multi-user.target`.
-            let is_booting = bus.unit("multi-user.target")?.is_ok_and(|target| target.has_job);
+            let is_wanted = bus
+                .unit("multi-user.target")?
+                .is_ok_and(|target| target.has_job || target.active_state == "active");
             for unit in unit_files.iter().filter_map(|file| file.path.rsplit('/').next()) {
-                if is_booting && Path::new(WANTS_DIRECTORY).join(unit).is_symlink() {
+                if is_wanted && Path::new(WANTS_DIRECTORY).join(unit).is_symlink() {
                     // As in any boot, a unit that cannot be loaded is only logged.
                     let _ = bus.call("StartUnit", &[unit, "replace"])?;
                 }

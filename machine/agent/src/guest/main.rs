@@ -136,6 +136,8 @@ fn run() -> Result<Infallible> {
     thread::spawn(|| agent.children.reap());
     if !is_init {
         journal::listen(agent)?;
+        // As process 1, this thread could become systemd, which would keep the priority.
+        system::set_urgent(true);
     }
     if !system::is_container() {
         memory::start_watchdog();
@@ -192,6 +194,7 @@ impl Agent {
             AgentCommand::Track(tracking) => return self.tracker.serve(self, id, tracking),
             AgentCommand::Monitor(command) => return self.monitor.forward(self, id, command),
             AgentCommand::Ping => {}
+            AgentCommand::WaitUntilIdle(timeout) => system::wait_until_idle(timeout),
             AgentCommand::Reseed(entropy) => system::reseed(entropy)?,
             AgentCommand::SkipTime { from, to } => self.timers.skip(from, to)?,
             AgentCommand::SetClock(now) => system::set_clock(now)?,
@@ -216,7 +219,7 @@ impl Agent {
             }
             AgentCommand::HoldJobs(units) => held_jobs::hold(&units)?,
             AgentCommand::InstallJobs { unit_files, are_held } => {
-                held_jobs::install(&unit_files, are_held)?
+                held_jobs::install(&unit_files, are_held)?;
             }
             AgentCommand::StartJobs(jobs) => {
                 for job in jobs {

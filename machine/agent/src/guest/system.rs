@@ -8,7 +8,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::time::{ClockId, Timespec};
@@ -102,6 +102,28 @@ pub(crate) fn processes() -> impl Iterator<Item = (u32, String)> {
         let status = fs::read(entry.path().join("stat")).ok()?;
         Some((id, String::from_utf8_lossy(&status).rsplit_once(") ")?.1.to_owned()))
     })
+}
+
+/// Gives the calling thread the highest priority among ordinary threads, or takes that away again. New
+/// threads and processes do not inherit it. In a container, this is not permitted and does nothing.
+///
+/// Right after a restore, systemd and its services all react to the jump of the clock. The agent's short
+/// answers would otherwise have to share the processor with them.
+pub(crate) fn set_urgent(is_urgent: bool) {
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the call only reads `parameters`. The ID 0 stands for the calling thread.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK, &parameters)
+    };
+    let _ = rustix::process::setpriority_process(None, if is_urgent { -20 } else { 0 });
+}
+
+/// Waits until no other thread has work to do, but at most for `timeout`.
+pub(crate) fn wait_until_idle(timeout: Duration) {
+    let start_time = Instant::now();
+    while !is_idle() && start_time.elapsed() < timeout {
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// Returns whether no thread other than the caller has work to do.

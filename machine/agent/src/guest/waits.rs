@@ -12,7 +12,7 @@ use std::time::Duration;
 use store_agent::Condition;
 
 use crate::request::ActiveRequest;
-use crate::{Agent, OperationContext, Result, accounts};
+use crate::{Agent, OperationContext, Result, accounts, system};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The conditions are polled, because the kernel has no event for a port or a socket that starts to
@@ -21,6 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(15);
 
 /// Waits until the condition holds, or until the request is cancelled.
 pub(crate) fn wait(agent: &Agent, condition: &Condition, request: &ActiveRequest) -> Result<()> {
+    system::set_urgent(true);
     loop {
         let holds = match condition {
             Condition::Port { host, port, open: should_be_open } => {
@@ -39,7 +40,12 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, request: &ActiveRequest
                 );
             }
         };
-        if holds || !request.sleep(POLL_INTERVAL) {
+        if holds {
+            return Ok(());
+        }
+        // Polling must not slow down the program that the script is waiting for.
+        system::set_urgent(false);
+        if !request.sleep(POLL_INTERVAL) {
             return Ok(());
         }
     }
