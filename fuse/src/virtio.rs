@@ -1,5 +1,6 @@
 //! Serves a view to a guest over virtio-fs, as a vhost-user back end on a thread of this process. A
-//! *view* is a read-only file system that shows a chosen set of store objects.
+//! *view* is a read-only file system that shows a chosen set of store objects, which are
+//! packages and build results as in Nix.
 //!
 //! This file runs that thread. `device` handles QEMU's control messages, `memory` reaches the
 //! guest's RAM, `queue` takes requests from a virtqueue in that RAM, and `request` and `reply`

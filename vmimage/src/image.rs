@@ -45,12 +45,12 @@ pub struct MachineImage {
 /// Names an image in an earlier snapshot.
 #[derive(Serialize, Deserialize)]
 struct ImageReference {
-    /// The snapshot's `HASH-NAME`.
+    /// The last component of the snapshot's store path, `HASH-NAME`.
     snapshot: String,
     image_name: String,
 }
 
-/// The contents of the file `IMAGE.index`.
+/// The contents of the file `IMAGE.index`, where `IMAGE` is the image's name.
 #[derive(Serialize, Deserialize)]
 struct ImageIndex {
     /// The images whose layers this image uses besides its own layer.
@@ -69,12 +69,12 @@ struct VolumeIndex {
 /// Pages that are consecutive both in a volume and in a layer.
 #[derive(Serialize, Deserialize)]
 struct IndexRun {
-    /// The number of the first page in the volume.
+    /// The number that the run's first page has in the volume.
     first_page: u64,
     page_count: u64,
     /// A position in [`ImageIndex::earlier_images`], or `None` for the image's own layer.
     earlier_image: Option<usize>,
-    /// The number of the first page in the layer.
+    /// The number that the run's first page has in the layer.
     layer_page: u64,
 }
 

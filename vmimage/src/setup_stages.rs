@@ -1,10 +1,11 @@
 //! Splits a machine's set-up (its files, users, jobs and so on) at the points where its boot is
 //! snapshotted.
 //!
-//! The *agent*, which `store` runs inside the machine, applies the set-up. A *job* is a background
-//! program that the machine declares. The *system snapshot* is taken after systemd's early boot, in
-//! which only systemd's own units run. The *services snapshot* is taken when systemd has started
-//! everything but the jobs. The *ready snapshot* is taken when the boot has finished.
+//! The *agent*, a program that the `store` command runs inside the machine, applies the set-up. A
+//! *job* is a background program that the machine declares. The *system snapshot* is taken after
+//! systemd's early boot, in which only systemd's own units run. The *services snapshot* is taken when
+//! systemd has started everything but the jobs. The *ready snapshot* is taken when the boot has
+//! finished.
 //!
 //! A snapshot's cache key covers only the stages before it. So the later a piece of set-up is
 //! applied, the more snapshots can still be used after that piece is edited.
@@ -25,18 +26,19 @@ pub struct SetupStages {
     /// What systemd's early boot needs, which is applied before the system snapshot. This is empty
     /// for a machine that has no system snapshot.
     pub early: Setup,
-    /// Everything else except the jobs, which is applied before the services snapshot.
+    /// The rest of the set-up, except the jobs. It is applied before the services snapshot, or before
+    /// the ready snapshot if the machine has no services snapshot.
     pub late: Setup,
     /// The unit files of a systemd machine's jobs, in the order in which the jobs start. They are created
-    /// after the services snapshot. If this is empty, the machine has no such snapshot, and any unit files
-    /// of jobs are in `late`.
+    /// after the services snapshot. If this is empty, the machine has no services snapshot, and any unit
+    /// files of jobs are in `late`.
     pub job_units: Vec<DeclaredFile>,
     /// The jobs of a machine without systemd, which the agent starts after the ready snapshot.
     pub jobs: Vec<Job>,
 }
 
 impl SetupStages {
-    /// Splits the set-up of `manifest`. Pass `None` for a machine that has no system snapshot.
+    /// Splits the set-up of `manifest`. `early_boot` is `None` for a machine without a system snapshot.
     pub fn new(manifest: &Manifest, early_boot: Option<&EarlyBoot>) -> Self {
         let mut early = Setup::default();
         let mut late = manifest.setup.clone();

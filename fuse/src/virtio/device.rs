@@ -1,5 +1,5 @@
 //! The virtio-fs device: the features that it offers, the state of its virtqueues, and the saving and
-//! loading of its state in a snapshot. The library `vhost` decodes QEMU's vhost-user messages, and
+//! loading of its state in a VM snapshot. The library `vhost` decodes QEMU's vhost-user messages, and
 //! calls one method here for each.
 //!
 //! The device serves a *view*, a read-only file system that shows a chosen set of store objects. In
@@ -41,8 +41,8 @@ const VIRTIO_F_RING_PACKED: u64 = 1 << 34;
 /// queue itself, so that each reply announces another request.
 const MAX_REQUESTS_PER_BATCH: usize = 64;
 
-/// The limit in bytes on the device state in a snapshot, which is enough for about a million
-/// objects.
+/// The limit in bytes on the device state in a snapshot. That state lists the store objects that the
+/// guest has seen, and the limit is enough for about a million of them.
 const MAX_STATE_SIZE: u64 = 64 << 20;
 
 pub(super) struct FsDevice {
@@ -182,7 +182,8 @@ impl VhostUserBackendReqHandlerMut for FsDevice {
         Ok(QUEUE_COUNT as u64)
     }
 
-    /// The files are ignored, because they do not hold the pages that the guest has changed.
+    /// The files behind the RAM regions are ignored. QEMU maps the RAM copy-on-write, so they do not
+    /// hold the pages that the guest has changed.
     fn set_mem_table(&mut self, regions: &[VhostUserMemoryRegion], _: Vec<File>) -> Result<()> {
         let convert = |region: &VhostUserMemoryRegion| RamRegion {
             guest_address: region.guest_phys_addr,
@@ -207,8 +208,9 @@ impl VhostUserBackendReqHandlerMut for FsDevice {
         Ok(())
     }
 
-    /// The addresses are those in QEMU. For a packed queue, `available` is the driver's event
-    /// suppression structure. `used` is the device's, which stays zero, so the guest always kicks.
+    /// The addresses are virtual addresses in the QEMU process. For a packed queue, `available` points
+    /// to the driver's event suppression structure, and `used` to the device's. The device's structure
+    /// stays zero, so the guest always kicks.
     fn set_vring_addr(
         &mut self,
         index: u32,
@@ -218,7 +220,7 @@ impl VhostUserBackendReqHandlerMut for FsDevice {
         available: u64,
         _log: u64,
     ) -> Result<()> {
-        // If the guest has put its queue outside its RAM, the queue stays silent.
+        // If the guest has put its queue outside its RAM, the queue's requests are never answered.
         let [ring_address, driver_event_address] = [descriptors, available]
             .map(|address| self.memory.guest_address(address).unwrap_or(u64::MAX));
         let ring = &mut self.queue(index)?.ring;

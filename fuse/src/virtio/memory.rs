@@ -1,6 +1,6 @@
 //! Reads and writes a guest's RAM inside the QEMU process, through the file `/proc/PID/mem`.
 //!
-//! A vhost-user back end normally maps the file that holds the RAM. But the guests of `store` share
+//! A vhost-user back end normally maps the file that holds the RAM. But this project's VMs map
 //! their RAM copy-on-write, so a page that a guest has changed exists only inside its QEMU.
 //!
 //! The same `/proc/PID/mem` also reaches the rest of QEMU's memory. A guest chooses the addresses of

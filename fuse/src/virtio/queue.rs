@@ -2,9 +2,9 @@
 //! requests. Section 2.8 of the virtio 1.2 specification defines the format.
 //!
 //! The more common *split* virtqueue cannot be used here. It announces requests and replies with
-//! 16-bit counters, which must be read and written atomically, and `/proc/PID/mem` may copy one byte
-//! at a time. A packed queue uses two flags instead, and a half-finished change of those flags never
-//! looks like a request or a reply.
+//! 16-bit counters, which must be read and written atomically. But the device reaches the guest's RAM
+//! through QEMU's `/proc/PID/mem`, which may copy one byte at a time. A packed queue uses two flags
+//! instead, and a half-finished change of those flags never looks like a request or a reply.
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -29,7 +29,8 @@ const AVAILABLE: u16 = 1 << 7;
 /// A descriptor holds a reply if both this flag and [`AVAILABLE`] equal the wrap counter.
 const USED: u16 = 1 << 15;
 
-/// In the driver's event suppression structure, this byte is 1 while the guest wants no interrupts.
+/// The offset of the flags in the driver's event suppression structure. Their first byte is 1 while
+/// the guest wants no interrupts.
 const EVENT_FLAGS_OFFSET: u64 = 2;
 const INTERRUPTS_DISABLED: u8 = 1;
 
@@ -68,7 +69,8 @@ impl PackedQueue {
         self.wrap_counter = base & 0x8000 != 0;
     }
 
-    /// Returns the position in vhost-user's encoding, once for requests and once for replies.
+    /// Returns the position in vhost-user's encoding: in the low 16 bits for requests, and again in
+    /// the high 16 bits for replies.
     pub(super) fn base(&self) -> u32 {
         let half = u32::from(self.position) | u32::from(self.wrap_counter) << 15;
         half | half << 16
@@ -113,8 +115,8 @@ impl PackedQueue {
 
     /// Returns whether the guest wants an interrupt for the reply that has just been written.
     pub(super) fn wants_interrupt(&self, memory: &GuestMemory) -> bool {
-        // The guest enables interrupts and then looks for replies, and the device does the reverse.
-        // Without a barrier, each side could miss the other's write.
+        // The guest enables interrupts and then looks for replies. The device writes a reply and
+        // then reads the interrupt flag. Without a barrier, each side could miss the other's write.
         fence(Ordering::SeqCst);
         let address = self.driver_event_address.wrapping_add(EVENT_FLAGS_OFFSET);
         let mut flags = [0];

@@ -1,13 +1,13 @@
 //! Keeps the unpacked copies of layers in the store's cache directory.
 //!
-//! A *layer* holds the pages of RAM and disk that a VM had changed between two snapshots. Its unpacked
-//! copy is a plain file with those pages one after another. Every machine that is restored from a
-//! snapshot with that layer maps or reads the same file, in whichever process. So the host's page cache
-//! holds each page once.
+//! A *layer* holds the pages of RAM and disk that a VM had changed between two snapshots. The later
+//! snapshot stores the layer compressed, and the *unpacked copy* is a plain file with those pages one
+//! after another. Every VM that is restored from a snapshot with that layer maps or reads the same file,
+//! even from another process. So the host's page cache holds each page once.
 //!
-//! Syncing these files to disk would make snapshots much slower, and without that a crash of the host
-//! could damage them unnoticed. So a file's name contains the host's boot ID, and after a reboot the
-//! layer is unpacked again.
+//! Syncing these files to disk would make snapshots much slower. They are not synced, so a crash of the
+//! host could damage them unnoticed. A file's path therefore contains the host's boot ID, and after a
+//! reboot the layer is unpacked again.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -39,7 +39,7 @@ impl Layer {
     pub(super) fn open(store: &Store, image: MachineImage) -> Result<Self> {
         let path = cached_path(store, &image)?;
         if !path.exists() {
-            // Forks often start together, and only one of them needs to do the work.
+            // Several VMs often start from one snapshot at once, and only one needs to unpack it.
             let _lock = store.lock(&format!("unpack {} {}", image.snapshot.path, image.name))?;
             if !path.exists() {
                 let scratch = store.scratch()?;

@@ -2,9 +2,9 @@
 //! and disk that a VM had changed between two snapshots. Each *image*, which is one machine's part of a
 //! snapshot, has one layer.
 //!
-//! An image's *pack* is a file with those pages of its layer that no earlier pack has, each distinct
-//! page once. The pack consists of *frames*, groups of pages that are compressed together. A page's
-//! *slot* is its number in the pack, counted across all frames.
+//! An image's *pack* is a file with those pages of its layer that were not found in the packs of
+//! earlier images, each distinct page once. The pack consists of *frames*, groups of pages that are
+//! compressed together. A page's *slot* is its number in the pack, counted across all frames.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -30,8 +30,8 @@ const HASHES_SUFFIX: &str = "hashes";
 const PAGES_PER_FRAME: usize = 256;
 /// This many frames are compressed in parallel, and held in memory until they are written.
 const FRAMES_PER_BATCH: usize = 64;
-/// An earlier layer is not searched for equal pages if it is this many times as large as the new layer.
-/// Reading its hashes would take longer than storing all the new pages.
+/// An earlier layer is not searched for equal pages if it is more than this many times as large as the
+/// new layer. Reading its hashes would take longer than storing all the new pages.
 const MAX_SEARCHED_SIZE_RATIO: u64 = 256;
 
 /// The XXH3-128 of a page. The hash need not be cryptographic, because a guest that crafts a
@@ -53,7 +53,7 @@ struct LayerTable {
 /// Pages that are consecutive both in a layer and within one frame.
 #[derive(Serialize, Deserialize)]
 struct Extent {
-    /// The number of the first page in the layer.
+    /// The number that the extent's first page has in the layer.
     first_page: u64,
     /// Where the first page is stored.
     location: PageLocation,
@@ -150,8 +150,9 @@ pub(super) fn unpack(store: &Store, image: &MachineImage, path: &Path) -> Result
     Ok(())
 }
 
-/// Gives locations in the pack of `image` to those pages that have no location yet. `position` is the
-/// place that the image would get in [`LayerTable::earlier_images`]. Returns whether any page was found.
+/// Searches the pack of `image` for the pages that are still `None` in `locations`, and records where it
+/// finds them. `position` is the index that the image would get in [`LayerTable::earlier_images`].
+/// Returns whether any page was found.
 fn reuse_pages(
     image: &MachineImage,
     position: usize,

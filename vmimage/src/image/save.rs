@@ -32,7 +32,8 @@ pub struct ChangedVolume<'a> {
     pub base: Volume,
     /// The numbers of the pages that the machine has written to.
     pub changed: RangeSet<u64>,
-    /// A file that has the changed pages. For the RAM, it must have all pages.
+    /// A file that has each changed page at `offset` plus the page's position in the volume. For the
+    /// RAM, it must have all pages, because some unchanged pages may be saved too.
     pub file: &'a File,
     /// The position of page 0 in `file`.
     pub offset: u64,
@@ -100,7 +101,7 @@ impl ChangedVolume<'_> {
         if self.count_runs() <= limit {
             return;
         }
-        // Going well below the limit lets the next few images do without this.
+        // Going well below the limit means that the next few images need not join any runs.
         let mut short_length = 1;
         while self.count_runs() > limit / 2 {
             let whole_volume = 0..self.base.page_count;

@@ -19,7 +19,8 @@ pub struct Volume {
     pub(super) runs: RangeMap<u64, PageSource>,
 }
 
-/// Says where the pages of a run are. It stays valid for any part of that run.
+/// Says where the pages of a *run* are stored. A run is a range of pages that are consecutive both in
+/// a volume and in a layer. If a run is split, the same value is valid for each part.
 #[derive(Clone)]
 pub(super) struct PageSource {
     pub layer: Arc<Layer>,
