@@ -1,4 +1,5 @@
-//! Compiles the library that is preloaded into QEMU. The crate embeds the result.
+//! Compiles the library that is preloaded into QEMU to make a guest's RAM copy-on-write. The crate
+//! embeds the result.
 
 use std::env;
 use std::path::Path;
@@ -9,7 +10,8 @@ const PRELOAD_SOURCE: &str = "src/qemu/private_ram.c";
 fn main() {
     println!("cargo::rerun-if-changed={PRELOAD_SOURCE}");
     let out = env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");
-    // The library runs with Debian's C library, so it must not be linked against the host's.
+    // QEMU runs in a sandbox with Debian's libc, so the library must not be linked against the host's
+    // libc.
     let status = Command::new("cc")
         .args(["-shared", "-nostdlib", "-fPIC", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-O1"])
         .args(["-Wall", "-s", PRELOAD_SOURCE, "-o"])

@@ -1,8 +1,10 @@
 //! Limits how many test networks run and how many machines boot at once, so that the tests stay
 //! within the host's memory and cores.
 //!
-//! The unit that is limited is the *branch*: one network of machines and one Python process, which
-//! run some of a test's scenarios.
+//! The unit that is limited is the *branch*: one network of machines and one Python process, which run
+//! some of a test's scenarios. A branch needs a *turn* to run its *steps*, the pieces of Python that
+//! make up a scenario. One more branch than there are turns may exist, so that it can be restored from
+//! its snapshot while it waits.
 
 mod memory;
 
@@ -34,14 +36,15 @@ static BOOTING_MACHINES: Semaphore = Semaphore::new();
 /// Allows one branch of a test, which is one network of machines, to exist until this is dropped.
 pub(crate) struct BranchPermit {
     pub memory: Mutex<MemoryReservation>,
-    /// A reference with which a test counts its running branches.
+    /// A clone of the test's `running_branches`, whose reference count tells how many of its branches
+    /// exist.
     pub counted_in: Option<Arc<()>>,
     _job_slot: CapacityPermit,
 }
 
 /// Waits until at most `jobs` other branches exist in this process, and the host has the memory that
-/// `forecast` asks for. After each pause in the wait for memory, `on_wait` is called with that number of
-/// MiB and with the length of the pause.
+/// `forecast` asks for. After each pause in the wait for memory, `on_wait` is called with the MiB that
+/// the branch needs and with the length of the pause.
 pub(crate) fn acquire_branch(
     store: &Store,
     mut forecast: MemoryForecast,
@@ -81,7 +84,7 @@ pub(crate) fn try_acquire_turn(jobs: usize) -> Option<CapacityPermit> {
     TURNS.try_acquire(jobs, Duration::ZERO)
 }
 
-/// Waits up to `timeout` for a machine's turn to boot. At most two machines for each core boot at a
+/// Waits up to `timeout` until one more machine may boot. At most two machines for each core boot at a
 /// time. If all machines booted at once, each would be too slow for its timeouts.
 pub(crate) fn try_acquire_boot(timeout: Duration) -> Option<CapacityPermit> {
     let cores = thread::available_parallelism().map_or(1, usize::from);

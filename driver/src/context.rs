@@ -3,7 +3,8 @@
 //! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
 //! written as a list of *steps*, each of which is a piece of Python. A *branch* is one network of
 //! machines and one Python process, which run some of a test's cases. A test with several cases
-//! runs several branches, possibly at the same time.
+//! runs several branches, possibly at the same time. A branch needs a *turn* to run its steps, and
+//! `--jobs` sets the number of turns.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -44,8 +45,9 @@ pub(crate) struct TestContext<'a> {
     /// `None` if no program of the test is instrumented for coverage or with a sanitizer.
     pub instrumentation: Option<TestInstrumentation>,
     pub binaries: MachineBinaries,
-    /// The directory that holds the compiled Python package `store_driver`. `None` if the machines
-    /// are driven by a tool that runs no script.
+    /// The directory that holds the compiled Python package `store_driver`, through which a script
+    /// controls the machines. `None` if the machines are driven by a tool that runs no script, such as
+    /// `store converge`.
     pub python_client: Option<PathBuf>,
     /// A hash of what every snapshot depends on: this release of `store`, QEMU, the accelerator and
     /// the processor.
@@ -56,7 +58,7 @@ pub(crate) struct TestContext<'a> {
     /// to give a copy of the network to each of its clients.
     pub prepared_network: OnceLock<Snapshot>,
     /// When the first branch was allowed to start. The global timeout counts from then. This time is moved
-    /// forward while the whole test waits for memory that others hold.
+    /// forward while the test has no running branch and waits for memory.
     pub started_at: Mutex<Option<Instant>>,
     /// Each running branch of the test holds a reference to this, so that the branches can be counted.
     pub running_branches: Arc<()>,
@@ -93,7 +95,8 @@ impl TestContext<'_> {
 
     /// Adds a finished snapshot to the store. `kind` becomes a part of the object's name.
     ///
-    /// With a `key`, later runs can find the snapshot, and it is uploaded with the test's result.
+    /// With a `key`, later runs can find the snapshot, and an upload of the test's result to a binary
+    /// cache can include it.
     pub(crate) fn add_snapshot(
         &self,
         writer: SnapshotWriter<'_>,
@@ -151,7 +154,8 @@ impl TestContext<'_> {
             self.job.cancellation(),
             on_wait,
         )
-        // The `BuildJob` knows whether an interrupt or a host fault has ended the wait.
+        // The `BuildJob` knows whether an interrupt or a problem on the host, such as a full disk, has
+        // ended the wait.
         .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
         permit.counted_in = Some(self.running_branches.clone());
         Ok(permit)
@@ -172,8 +176,8 @@ impl TestContext<'_> {
         Some(turn)
     }
 
-    /// Starts the process of each machine ahead of need, for the next time that the machine is restored
-    /// from a snapshot.
+    /// Starts a QEMU process for each virtual machine ahead of need, for the next time that it is
+    /// restored from a snapshot.
     pub(crate) fn start_spare_machines(&self) {
         for manifest in &self.manifests {
             self.backends.for_machine(manifest).start_spare(manifest);

@@ -17,8 +17,8 @@ pub(crate) use self::overlay::OverlayDisk;
 use crate::Machine;
 use crate::container::SupervisorClient;
 
-/// The name under which a snapshot stores the result of [`Machine::capture`], beside the machine's
-/// image.
+/// The name under which a snapshot stores the state of a machine's devices, from [`Machine::capture`],
+/// beside the machine's image.
 const DEVICE_STATE: &str = "devices";
 
 /// The disks of one machine. They outlive the machine's boots.
@@ -26,8 +26,9 @@ pub struct Disks {
     pub(crate) disks: Vec<Arc<OverlayDisk>>,
     /// The temporary directory that holds what the machine has written to its disks.
     pub(crate) _directory: ScratchDirectory,
-    /// A container has none of the disks above. Its disk is a tmpfs, which cannot be saved. The
-    /// container's supervisor, a separate process on the host, keeps that tmpfs mounted.
+    /// Set only for a machine that is a container, for which `disks` is empty. Its disk is a tmpfs,
+    /// which cannot be saved. The container's supervisor, a separate process on the host, keeps that
+    /// tmpfs mounted.
     pub(crate) supervisor: Option<SupervisorClient>,
 }
 
@@ -49,8 +50,8 @@ impl Disks {
     }
 
     /// Makes a machine share its disks and its RAM with the `image` that [`Self::save`] has just made
-    /// of it, and so with its forks. The next image then holds only what changes from now on. A running
-    /// `machine` must have stayed frozen since it was saved.
+    /// of it, and so with the machines that are restored from that image. The next image then holds
+    /// only what changes from now on. A running `machine` must have stayed frozen since it was saved.
     pub fn rebase(
         &self,
         machine: Option<&dyn Machine>,

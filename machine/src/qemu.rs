@@ -1,9 +1,9 @@
 //! The back end that runs machines as QEMU guests.
 //!
 //! QEMU runs in a sandbox, and can reach only the descriptors and directories that it is given. A
-//! guest reads its root file system and the store over virtio-fs, from the *exporter*, which is a
-//! file system server in this process. The host controls a guest through the *agent*, our program
-//! that is the guest's first process.
+//! guest reads its root file system and `/nix/store` over virtio-fs, from the *exporter*, which is a
+//! file system server in this process. The host controls a guest through the *agent*, our program that
+//! is the guest's first process. A *manifest* is the description of one machine.
 
 mod accelerator;
 mod arguments;
@@ -63,7 +63,8 @@ pub enum Accelerator {
 
 impl Qemu {
     /// Creates the back end, and returns which accelerator it uses and why. If none is `requested`,
-    /// it uses KVM provided that a [`Trial`] with `boot_image`, a kernel and its initramfs, works.
+    /// it uses KVM provided that a [`Trial`] works, which boots, saves and restores a small guest from
+    /// `boot_image`, a kernel and its initramfs. `tools` is a root file system with QEMU and e2fsprogs.
     pub fn new(
         store: Arc<Store>,
         exporter: Arc<Exporter>,

@@ -1,12 +1,14 @@
-//! Decides when the host has enough memory for another *branch*, which is one network of machines and
-//! one Python process. A *fork* is a branch that starts from a snapshot of another branch.
+//! Decides when the host has enough memory for another *branch*, which is one running copy of a test's
+//! machines and of its Python script. A *fork* is a branch that starts from a snapshot of another
+//! branch.
 //!
 //! The memory that running branches use is already missing from what the kernel reports as available.
 //! But those branches may still grow. So each branch *reserves* the amount by which it is expected to
 //! grow, and a new branch starts only if its own reservation fits beside all the others.
 //!
-//! Each reservation is a small file in the store's cache directory, which its owner keeps locked. So all
-//! processes that use the store share one budget, and a process that is killed holds nothing back.
+//! Each reservation is a small file in the store's cache directory. The process that owns the file
+//! keeps it locked. So all processes that use the store share one budget, and the reservations of a
+//! killed process stop counting.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -21,7 +23,7 @@ use store_core::{Context, Result, Store, files};
 const RESERVATIONS: &str = "memory-reservations";
 /// How often the memory of a branch is measured.
 const MEASUREMENT_INTERVAL: Duration = Duration::from_millis(250);
-/// A fork has *settled* once it has grown by less than a tenth in this time.
+/// A fork has *settled* once its memory has grown by at most a tenth in this time.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 /// Predicts how much memory the forks of one test will use, from what its other forks have used.
@@ -35,11 +37,11 @@ pub(crate) struct ForkHistory {
 pub(crate) struct MemoryForecast {
     /// What the branch uses if each of its machines writes to all of its RAM.
     limit_mib: u64,
-    /// `None` for a branch that boots its machines. Such a branch is expected to reach its limit.
+    /// `None` for a branch that boots its machines. Such a branch is expected to reach `limit_mib`.
     history: Option<Arc<ForkHistory>>,
     used_mib: u64,
     peak_mib: u64,
-    /// When the branch was last seen to grow, and how much it used then.
+    /// When the branch was last seen to grow by more than a tenth, and how much it used then.
     last_growth: Option<(Instant, u64)>,
     has_settled: bool,
 }
@@ -121,7 +123,7 @@ impl MemoryReservation {
         Ok(Ok(Self { forecast, path, file, reserved_mib, measured_at: Instant::now() }))
     }
 
-    /// Stops holding other branches back. They still see the memory that this branch really uses.
+    /// Gives up the reservation. The memory that this branch really uses still counts as unavailable.
     pub(crate) fn release(&self) {
         let _ = fs::remove_file(&self.path);
     }

@@ -7,7 +7,7 @@
 //! background programs that it declares. A snapshot is cached
 //! after each layer. A boot starts from the latest layer that has a snapshot. A *cold* boot, which
 //! uses no snapshot, sends the same requests in the same order, and so gives the same machine.
-//! Containers, and guests that boot from their own disk, have no snapshots.
+//! Containers, and guests that boot from their own disk, have no boot snapshots.
 
 mod layers;
 mod neighbours;
@@ -99,7 +99,8 @@ impl MachineBoot<'_> {
         let stages = SetupStages::new(&node.manifest, early_boot);
         let mut snapshots =
             BootSnapshots::new(network, node, self.has_empty_disks, early_boot, &stages)?;
-        // A boot is *unsplittable* if systemd has once started more than its early units.
+        // A boot is *unsplittable* if, in an earlier attempt, systemd started other units along with
+        // the early ones. It then gets no separate layer for the early units.
         if snapshots.is_known_as_unsplittable() {
             return self.boot_guest(None);
         }
@@ -177,7 +178,8 @@ impl MachineBoot<'_> {
     }
 
     /// Gives the machine its own configuration, and has systemd start the rest of its boot, if it has
-    /// systemd. Returns whether systemd holds the machine's jobs back until they are installed.
+    /// systemd. Returns whether systemd holds the machine's jobs back, in which case the caller must
+    /// send `InstallJobs` to start them.
     fn start_system(&self, early_boot: Option<&EarlyBoot>, stages: &SetupStages) -> Result<bool> {
         let has_systemd = self.node.manifest.systemd;
         let is_first_boot = !self.node.state().has_booted_before;
@@ -265,8 +267,8 @@ impl MachineBoot<'_> {
     }
 }
 
-/// A machine that is switched on, but that is not yet stored in its node. If the machine stops, the
-/// test therefore does not fail, and dropping this value leaves the node as it was.
+/// A machine that is switched on, but that is not yet stored in its node. So the test does not fail if
+/// the machine stops, and dropping this value leaves the node as it was.
 struct LaunchedMachine {
     machine: Arc<dyn Machine>,
     disks: Arc<Disks>,

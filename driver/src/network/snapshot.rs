@@ -3,8 +3,9 @@
 //!
 //! Such a snapshot is taken between two *steps*, which are pieces of a test's Python, so that
 //! several scenarios (*cases*) can go on from the same state. It holds every machine at one moment,
-//! the frames in the switch, the forwarded ports, the clock and the logs. The snapshot consists of
-//! named files, called *entries*. A machine's *image* is the contents of its RAM and disks.
+//! the frames in the switch, the forwarded ports, the machines' shared wall clock and the logs. The
+//! snapshot consists of named files, called *entries*. A machine's *image* is the contents of its RAM
+//! and disks.
 //!
 //! A machine is *frozen* while it is stopped for a snapshot. That is separate from the script's
 //! `pause()`, and a machine that the script has paused is still paused afterwards.
@@ -95,7 +96,7 @@ pub(crate) fn save(
 }
 
 /// Gives the machines a moment to finish what they are doing. Whatever is unfinished in a snapshot is done
-/// again by every fork of that snapshot.
+/// again by every network that is restored from that snapshot.
 pub(crate) fn let_machines_settle(network: &TestNetwork<'_>) -> Result<()> {
     ask_agents(network, || AgentCommand::WaitUntilIdle(SETTLING_TIMEOUT)).map(drop)
 }
@@ -155,8 +156,8 @@ pub(crate) struct FrozenNetwork {
     responsive: Vec<MachineId>,
     /// The time on the timeline at which the snapshot was taken.
     elapsed: Duration,
-    /// These ports are opened only when the network resumes, because another network may have them until
-    /// then.
+    /// These ports are opened only when the network resumes, because another copy of the network may be
+    /// listening on them until then.
     port_forwards: Vec<(MachineId, PortForward)>,
     /// Whether [`Self::warm_up`] has been called.
     has_run: bool,
@@ -186,8 +187,8 @@ impl FrozenNetwork {
         Ok(())
     }
 
-    /// Lets the machines run for the first time. Each gets a new random seed, so that networks which are
-    /// restored from the same snapshot do not draw the same numbers.
+    /// Lets the machines run for the first time since the restore. Each gets a new random seed, so that
+    /// networks which are restored from the same snapshot do not draw the same numbers.
     fn run_and_reseed(&self, network: &TestNetwork<'_>) -> Result<()> {
         let machines: Vec<_> =
             network.nodes.iter().filter_map(|node| Some((node, node.machine()?))).collect();

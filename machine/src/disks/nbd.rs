@@ -1,8 +1,8 @@
 //! Serves one disk to QEMU with the Network Block Device (NBD) protocol, on a thread of this process.
 //!
 //! Only what QEMU's client needs is implemented. The protocol is described in `doc/proto.md` of the
-//! project NetworkBlockDevice/nbd. Its numbers are big-endian. QEMU is not trusted, because a guest may
-//! have taken it over.
+//! project NetworkBlockDevice/nbd. Integers on the wire are big-endian. QEMU is not trusted, because a
+//! guest may have taken it over.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
@@ -79,7 +79,8 @@ impl NbdServer {
         let _ = self.shared.disk.set(disk);
     }
 
-    /// Describes the first request that has failed on the host, for example because its disk is full.
+    /// Describes the first request that has failed on the host, for example because the host's disk is
+    /// full.
     pub(crate) fn first_error(&self) -> Option<&str> {
         self.shared.first_error.get().map(String::as_str)
     }
@@ -191,7 +192,8 @@ mod tests {
 
     const SIZE: u64 = 1 << 20;
 
-    /// Returns a server whose disk has this overlay, and a client that has finished the handshake.
+    /// Returns a server whose disk stores writes in the file `overlay`, and a client that has finished
+    /// the handshake.
     fn connect(overlay: File) -> (NbdServer, UnixStream) {
         let (socket, mut client) = UnixStream::pair().unwrap();
         let server = NbdServer::start(socket, SIZE).unwrap();

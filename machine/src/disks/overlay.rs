@@ -20,7 +20,7 @@ pub(crate) struct OverlayDisk {
     pages: Mutex<DiskPages>,
 }
 
-/// Says where each page is. A page that is in neither place is all zeros.
+/// Says where each page is. A page that is in neither the base nor the overlay is all zeros.
 struct DiskPages {
     base: Volume,
     /// The numbers of the pages that the overlay has. They have been removed from `base`.
@@ -102,7 +102,7 @@ impl OverlayDisk {
         Ok(())
     }
 
-    /// Returns the disk's contents, for a snapshot.
+    /// Returns the disk's contents for a snapshot, as the base plus the changed pages.
     pub(crate) fn changes(&self) -> ChangedVolume<'_> {
         let DiskPages { base, changed } = &*self.pages.lock();
         ChangedVolume {

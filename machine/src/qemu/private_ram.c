@@ -1,5 +1,5 @@
 // A library that is preloaded into QEMU, and makes the guest's RAM copy-on-write. ram.rs is its
-// counterpart in `store`.
+// counterpart in `store`, the program that starts QEMU.
 //
 // QEMU offers virtio-fs, and leaves the RAM out of a saved state, only if it has been told to map the
 // RAM from a shared file. This library gives QEMU private memory in place of that one mapping. A
@@ -25,8 +25,8 @@
 #define LAYER_PATH "/layers/%lu"
 #define RUNS_PER_READ 256
 
-// A part of the RAM, and its place in one of a snapshot's files, which are called layers. Offsets and
-// lengths are in bytes.
+// A *run* is a contiguous part of the RAM, and its place in one of a snapshot's files, which are called
+// layers. Offsets and lengths are in bytes.
 struct run {
     uint64_t ram_offset, length, layer_number, layer_offset;
 };
@@ -58,8 +58,8 @@ static int receive(void *buffer, size_t size) {
 static int map_snapshot(uint64_t count) {
     static struct run runs[RUNS_PER_READ];
     int error = map_private(0, ram.size, -1, 0);
-    // With huge pages, writing one byte would give the guest 2 MiB of its own, which a snapshot would
-    // then have to read.
+    // With huge pages, writing one byte would make 2 MiB count as changed, all of which the next
+    // snapshot would have to read.
     madvise((void *)ram.address, ram.size, MADV_NOHUGEPAGE);
     int fd = -1;
     uint64_t open_layer = UINT64_MAX;
@@ -99,8 +99,8 @@ static void *serve_requests(void *unused) {
     return NULL;
 }
 
-// QEMU reserves addresses for the RAM and then maps the file over them (util/mmap-alloc.c). That is its
-// first mapping of a file that is both shared and at a fixed address.
+// QEMU reserves addresses for the RAM and then maps the file over them (util/mmap-alloc.c). That is
+// QEMU's first mapping of a file with both MAP_SHARED and MAP_FIXED.
 void *mmap64(void *address, size_t length, int protection, int flags, int fd, off64_t offset) {
     int is_ram = !ram.address && fd >= 0 && (flags & MAP_SHARED) && (flags & MAP_FIXED);
     if (!is_ram) return system_mmap(address, length, protection, flags, fd, offset);

@@ -1,8 +1,9 @@
-//! Starts a QEMU process in its sandbox, together with the servers for its files and its disks.
+//! Starts a QEMU process in its sandbox, together with the virtio-fs server for its guest's files and
+//! the NBD servers for its guest's disks.
 //!
 //! QEMU gets each of its connections as a file descriptor. A process that is to restore a snapshot can
 //! be started before that snapshot or the guest's network exists. The *agent* is our program inside the
-//! guest, which carries out the host's requests.
+//! guest, which carries out the host's requests. A *manifest* is the description of one machine.
 
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read};
@@ -44,12 +45,13 @@ pub(super) struct QemuLauncher {
 /// What QEMU does once it has started.
 #[derive(Clone, Copy)]
 pub(super) enum StartMode<'a> {
-    /// QEMU stays paused, and waits for the saved state of its devices. If the saved guest has booted from
-    /// an additional disk, `boot_disk` is the index of that disk.
+    /// QEMU stays paused, and waits for the saved state of its devices. If the saved guest has booted
+    /// from an additional disk, `boot_disk` is that disk's index in the hardware's `empty_disks`.
     Restore { boot_disk: Option<usize> },
     /// QEMU boots the manifest's kernel.
     Kernel(&'a Disks),
-    /// QEMU boots through firmware from the additional disk with this index.
+    /// QEMU boots through firmware from the additional disk with this index in the hardware's
+    /// `empty_disks`.
     Firmware(&'a Disks, usize),
 }
 
@@ -63,7 +65,7 @@ pub(super) struct QemuProcess {
     scratch: ScratchDirectory,
 }
 
-/// The host's ends of the sockets and the pipe that a test connects to its guest.
+/// The host's ends of the sockets and the pipe through which a test talks to QEMU and its guest.
 pub(super) struct QemuConnections {
     pub agent: UnixStream,
     /// A duplicate of QEMU's end of the agent's socket. A snapshot uses it to find the bytes that
@@ -133,7 +135,8 @@ impl QemuLauncher {
         Sandbox::new(SandboxRootfs::ReadOnly(self.tools.clone()), program)
     }
 
-    /// Prepares QEMU's sandbox and its command line, as far as the disks.
+    /// Prepares QEMU's sandbox and its command line, except for the arguments for disks and network
+    /// interfaces.
     fn sandbox(
         &self,
         manifest: &Manifest,
@@ -201,7 +204,8 @@ impl QemuProcess {
     }
 }
 
-/// Returns the size of each disk in bytes. Disk 0 holds the writable layer of the root file system.
+/// Returns the size of each disk in bytes. Disk 0 holds the writable layer of the root file system, and
+/// the additional disks follow.
 pub(super) fn disk_sizes(hardware: &Hardware) -> impl Iterator<Item = u64> {
     [&hardware.disk_size].into_iter().chain(&hardware.empty_disks).map(|size_mib| size_mib << 20)
 }
@@ -216,8 +220,8 @@ fn machine_directory(scratch: &ScratchDirectory) -> PathBuf {
     scratch.join("machine")
 }
 
-/// Returns the file that QEMU believes to hold the RAM. It stays empty, because the preloaded library
-/// maps other memory in its place.
+/// Returns the file that QEMU believes to hold the RAM. It stays empty, because `private_ram.c`, a
+/// library that is preloaded into QEMU, maps copy-on-write memory in its place.
 fn placeholder_ram(hardware: &Hardware) -> Result<File> {
     let file = File::from(
         rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).context("create RAM")?,

@@ -2,8 +2,8 @@
 //!
 //! A snapshot's RAM consists of *layers*, read-only files that each hold the pages which a machine had
 //! changed since its previous snapshot. `private_ram.c`, a library that is preloaded into QEMU, maps
-//! those files privately. So a restore copies nothing, and the pages that the guest has written to since
-//! then are exactly those that the kernel has copied for it.
+//! those files privately. So a restore copies nothing, and the pages that the guest has written to
+//! since the restore are exactly those that the kernel has copied for it.
 
 use std::fs::{self, File};
 use std::io::{self, IoSliceMut, Read, Write};
@@ -38,8 +38,8 @@ const PAGEMAP_ENTRIES_PER_READ: u64 = 16 << 10;
 pub(super) struct GuestRam {
     /// The socket to the library.
     control: UnixStream,
-    /// The directory in which the library looks for layers. QEMU's sandbox has it read-only, and it
-    /// never holds another guest's layers.
+    /// The directory in which the library looks for layers. It is mounted read-only in QEMU's sandbox,
+    /// and only ever holds links to the layers that this guest maps.
     layer_directory: PathBuf,
     /// The address at which QEMU has mapped the RAM.
     address: u64,
@@ -58,7 +58,7 @@ impl GuestRam {
     /// Creates the socket to the library. Returns the end for [`Self::connect`], and then QEMU's end.
     pub(super) fn create_socket() -> io::Result<(UnixStream, UnixStream)> {
         let (control, qemu_end) = UnixStream::pair()?;
-        // The kernel then tells us the ID that QEMU has outside its sandbox.
+        // The kernel then tells us the process ID that QEMU has outside its sandbox.
         rustix::net::sockopt::set_socket_passcred(&control, true)?;
         control.set_read_timeout(Some(REPLY_TIMEOUT))?;
         control.set_write_timeout(Some(REPLY_TIMEOUT))?;

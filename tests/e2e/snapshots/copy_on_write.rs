@@ -13,7 +13,8 @@ use super::find_snapshots;
 use crate::machines::{descendants, proc_file, spec};
 use crate::support::{Project, nonce};
 
-/// Each step writes the pattern of its own seed, and checks the patterns of all steps so far.
+/// A test in which each step has `patterns.c` write pseudo-random data from the step's seed to the
+/// guest's RAM and disks, and then check the data of all steps so far.
 const PATTERN_SPEC: &str = r#"{ pkgs, ... }:
 let
   patterns = pkgs.mkDerivation {
@@ -38,7 +39,7 @@ in {
   cases = builtins.fromJSON (builtins.readFile ./cases.json);
 }"#;
 
-/// Adds a case that shares a random number of steps with a random earlier case, and has two more.
+/// Adds a case that begins with some steps of a random earlier case, and ends with two new steps.
 fn add_random_case(cases: &mut Vec<Vec<String>>, rng: &mut fastrand::Rng) {
     let mut steps = rng.choice(&*cases).cloned().unwrap_or_default();
     steps.truncate(rng.usize(steps.len() / 2..=steps.len().saturating_sub(1)));
@@ -68,7 +69,8 @@ fn every_fork_in_a_tree_sees_exactly_the_writes_of_its_ancestors() {
     let first = run_more_cases(7);
     assert!(first.contains("forked after step 3"), "{first}");
 
-    // A later process, on a host that has restarted, unpacks the snapshots and goes on from them.
+    // A restart of the host invalidates the uncompressed copies of snapshots, and removing them
+    // imitates that. A later process unpacks the snapshots again and goes on from them.
     let store = Store::open_unpinned(&project.store_directory).unwrap();
     let snapshots = find_snapshots(&project, "step", &marker);
     assert!(snapshots.len() > 2);
@@ -110,7 +112,8 @@ machine.succeed("""perl -e 'print pack("Q", $_) x 512 for 1..25600' | tee /big >
         }
     }
     store.kill().and_then(|()| store.wait()).unwrap();
-    // The guest has 200 MiB of data in its RAM, half of it the page cache of 100 MiB on its disk.
+    // The guest has 200 MiB of data in its RAM: `/run/big`, and the page cache of `/big`, which also
+    // takes 100 MiB on its disk.
     assert!(private_mib.len() >= 2 && private_mib.iter().all(|mib| *mib < 120), "{private_mib:?}");
     assert!(overlay_mib.len() == 2 && overlay_mib.iter().all(|mib| *mib < 10), "{overlay_mib:?}");
 }

@@ -1,8 +1,9 @@
-// Writes patterns to a guest's RAM and disks, and checks them. copy_on_write.rs runs this program.
+// Writes pseudo-random patterns to four *areas* of a guest's RAM and disks (see `area_names`), and
+// checks them. copy_on_write.rs runs this program in *forks*, which are running copies of one guest.
 //
-// `patterns generate` prints the first contents of every area. `patterns serve FILE` keeps the areas,
-// where FILE is a file in the store with those contents. It reads one request at a time from the FIFO
-// /run/request, and answers on the FIFO /run/reply:
+// `patterns generate` prints the initial contents, which are the same for every area.
+// `patterns serve FILE` creates the areas, where FILE is a file in /nix/store with those contents. It
+// then reads one request at a time from the FIFO /run/request, and answers on the FIFO /run/reply:
 //
 //   write SEED       overwrites a random choice of sectors in each area
 //   check SEED...    compares each area with what the writes for these seeds should have left
@@ -39,7 +40,8 @@ static void write_area(int area, const char *bytes, size_t length, size_t offset
     else assert(pwrite(areas[area].fd, bytes, length, offset) == (ssize_t)length);
 }
 
-// Applies the writes for `seed` to the model, and also to the area itself if `is_real`.
+// Applies the writes for `seed` to `model`, which holds the area's expected contents, and also to the
+// area itself if `is_real`.
 static void apply(int area, uint64_t seed, int is_real) {
     uint64_t state = seed * AREA_COUNT + area;
     for (int count = 0; count < WRITES_PER_SEED; count++) {
@@ -61,7 +63,8 @@ static const char *check(char *seeds, int store_file) {
         else assert(pread(areas[area].fd, actual, SIZE, 0) == SIZE);
         if (memcmp(actual, model, SIZE)) return area_names[area];
     }
-    // The exporter has to write the unchanged pages of the store file into this fork's RAM again.
+    // Dropping the store file from the page cache makes the host's virtio-fs server write the file's
+    // pages into this fork's RAM again.
     posix_fadvise(store_file, 0, 0, POSIX_FADV_DONTNEED);
     fill(model, SIZE, 0);
     assert(pread(store_file, actual, SIZE, 0) == SIZE);

@@ -6,9 +6,10 @@
 //! service. systemd's own word for a pending start of a unit is also "job"; that is called an *operation*
 //! here. This module is part of the *agent*, our program that runs inside each machine of a test.
 //!
-//! While the jobs are held, their unit files do not exist, and systemd skips them. A *gate* keeps
-//! `multi-user.target` from being reached meanwhile. systemd later loads a unit that it has not found
-//! before without a reload of all units, and gives it the usual dependencies.
+//! While the jobs are held, their unit files do not exist, and systemd skips them. A unit of ours, the
+//! *gate*, keeps `multi-user.target` from being reached meanwhile. Starting the jobs later needs no
+//! `daemon-reload`: systemd looks again for a unit file that it has not found before, and gives the
+//! unit its usual dependencies.
 
 use std::fs;
 use std::path::Path;
@@ -39,8 +40,9 @@ const UNIT_DIRECTORIES: [&str; 7] = [
     "/usr/local/lib/systemd/system",
 ];
 
-/// Closes the gate before the second phase of the boot starts. Fails, and changes nothing, if another
-/// unit refers to one of the jobs' `units`, and so may need it during the boot.
+/// Closes the gate. Call this while systemd has started only its own basic units, before the machine's
+/// services. Fails, and changes nothing, if another unit refers to one of the jobs' `units`, and so may
+/// need that job during the boot.
 pub(crate) fn hold(units: &[String]) -> Result<()> {
     if let Some(directory) = UNIT_DIRECTORIES.iter().find(|path| refers_to(Path::new(path), units))
     {
@@ -52,8 +54,8 @@ pub(crate) fn hold(units: &[String]) -> Result<()> {
     with_systemd(|bus| bus.call("StartUnit", &[GATE, "replace"]))
 }
 
-/// Waits until systemd is waiting only for the gate. Returns 0 if the machine may then be saved. That is
-/// not so if the boot has stalled instead, or if a unit has failed.
+/// Waits until systemd is waiting only for the gate. Returns 0 if a snapshot may then be taken. Returns
+/// another number if the boot has stalled instead, or if a unit has failed.
 pub(crate) fn wait_for_other_services(agent: &Agent, request: &ActiveRequest) -> Result<i32> {
     let is_only_gate_left = || {
         let running = with_systemd(|bus| bus.units_with_running_operation());
