@@ -8,7 +8,6 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use store_builder::{Activity, BuildJob, Builder, Builtin, PassedParts, ProgressTask, Verdict};
 use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Store, StorePath};
 use store_fuse::Exporter;
@@ -21,6 +20,7 @@ use crate::context::TestContext;
 use crate::coverage::TestInstrumentation;
 use crate::report::TestReport;
 use crate::settings::{TestSelection, TestSettings};
+use crate::stopwatch::Stopwatch;
 use crate::{cache_keys, case_runner, fork_server, python};
 
 /// Lets `builder` realise tests and their boot images.
@@ -101,8 +101,7 @@ impl MachineHarness {
             host_key,
             global_timeout: Duration::from_secs(timeout_seconds),
             prepared_network: OnceLock::new(),
-            started_at: Mutex::default(),
-            running_branches: Arc::default(),
+            stopwatch: Stopwatch::default(),
             fork_history: Arc::default(),
         })
     }

@@ -7,16 +7,18 @@
 //! its snapshot while it waits.
 
 mod memory;
+mod turns;
 
-use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use store_core::{CancellationToken, Result, Store};
 use store_vmimage::Manifest;
 
 pub(crate) use self::memory::{ForkHistory, MemoryForecast, MemoryReservation};
+use self::turns::{Ticket, TurnQueue};
+use crate::stopwatch::{Stopwatch, StopwatchGuard};
 
 /// The most memory that QEMU itself is expected to need besides the guest's RAM.
 const QEMU_OVERHEAD_MIB: u64 = 128;
@@ -24,11 +26,12 @@ const QEMU_OVERHEAD_MIB: u64 = 128;
 const CONTAINER_MIB: u64 = 64;
 /// Nothing announces that another process has freed memory, so a waiting branch looks this often.
 const MEMORY_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The user is told about a wait for memory that takes longer than this.
+const NOTICEABLE_WAIT: Duration = Duration::from_secs(10);
 
 /// Counts the branches that exist, including one that is being prepared and has no turn yet.
 static BRANCHES: Semaphore = Semaphore::new();
-/// Counts the branches that have their turn to run steps. This is what `--jobs` limits.
-static TURNS: Semaphore = Semaphore::new();
+static TURNS: TurnQueue = TurnQueue::new();
 /// Only one branch of a process looks for memory at a time, and the others sleep.
 static LOOKING_FOR_MEMORY: Semaphore = Semaphore::new();
 static BOOTING_MACHINES: Semaphore = Semaphore::new();
@@ -36,52 +39,58 @@ static BOOTING_MACHINES: Semaphore = Semaphore::new();
 /// Allows one branch of a test, which is one network of machines, to exist until this is dropped.
 pub(crate) struct BranchPermit {
     pub memory: Mutex<MemoryReservation>,
-    /// A clone of the test's `running_branches`, whose reference count tells how many of its branches
-    /// exist.
-    pub counted_in: Option<Arc<()>>,
+    pub ticket: Ticket,
+    /// The stopwatch for the test's `globalTimeout`.
+    stopwatch: Stopwatch,
+    /// `None` while the branch waits for its turn.
+    stopwatch_guard: Mutex<Option<StopwatchGuard>>,
     _job_slot: CapacityPermit,
 }
 
-/// Waits until at most `jobs` other branches exist in this process, and the host has the memory that
-/// `forecast` asks for. After each pause in the wait for memory, `on_wait` is called with the MiB that
-/// the branch needs and with the length of the pause.
-pub(crate) fn acquire_branch(
-    store: &Store,
-    mut forecast: MemoryForecast,
-    jobs: usize,
-    cancellation: &CancellationToken,
-    mut on_wait: impl FnMut(u64, Duration),
-) -> Result<BranchPermit> {
-    let _job_slot = BRANCHES.acquire(jobs.saturating_add(1), cancellation)?;
-    let _looking = LOOKING_FOR_MEMORY.acquire(1, cancellation)?;
-    loop {
-        forecast = match MemoryReservation::try_new(store, forecast, memory::available_memory_mib)?
-        {
-            Ok(reservation) => {
-                return Ok(BranchPermit {
-                    memory: reservation.into(),
-                    counted_in: None,
-                    _job_slot,
-                });
+impl BranchPermit {
+    /// Waits until at most `jobs` other branches exist in this process, and the host has the memory that
+    /// `forecast` asks for. If that memory takes long to come, `on_long_wait` is called with the MiB that
+    /// the branch needs.
+    pub(crate) fn acquire(
+        store: &Store,
+        mut forecast: MemoryForecast,
+        jobs: usize,
+        stopwatch: &Stopwatch,
+        cancellation: &CancellationToken,
+        on_long_wait: impl FnOnce(u64),
+    ) -> Result<Self> {
+        let _job_slot = BRANCHES.acquire(jobs.saturating_add(1), cancellation)?;
+        let _looking = LOOKING_FOR_MEMORY.acquire(1, cancellation)?;
+        let start = Instant::now();
+        let mut on_long_wait = Some(on_long_wait);
+        let reservation = loop {
+            forecast =
+                match MemoryReservation::try_new(store, forecast, memory::available_memory_mib)? {
+                    Ok(reservation) => break reservation,
+                    Err(forecast) => forecast,
+                };
+            if let Some(on_long_wait) = on_long_wait.take_if(|_| start.elapsed() > NOTICEABLE_WAIT)
+            {
+                on_long_wait(forecast.expected_growth_mib());
             }
-            Err(forecast) => forecast,
+            cancellation.sleep(MEMORY_POLL_INTERVAL)?;
         };
-        cancellation.sleep(MEMORY_POLL_INTERVAL)?;
-        on_wait(forecast.expected_growth_mib(), MEMORY_POLL_INTERVAL);
+        Ok(Self {
+            memory: reservation.into(),
+            ticket: TURNS.take_ticket(jobs),
+            stopwatch: stopwatch.clone(),
+            stopwatch_guard: Mutex::new(Some(stopwatch.run())),
+            _job_slot,
+        })
     }
-}
 
-/// Waits until fewer than `jobs` branches of this process are running their steps.
-pub(crate) fn acquire_turn(
-    jobs: usize,
-    cancellation: &CancellationToken,
-) -> Result<CapacityPermit> {
-    TURNS.acquire(jobs, cancellation)
-}
-
-/// Like [`acquire_turn`], but returns `None` instead of waiting.
-pub(crate) fn try_acquire_turn(jobs: usize) -> Option<CapacityPermit> {
-    TURNS.try_acquire(jobs, Duration::ZERO)
+    /// Waits until the branch may run its steps.
+    pub(crate) fn wait_for_turn(&self, cancellation: &CancellationToken) -> Result<()> {
+        *self.stopwatch_guard.lock() = None;
+        self.ticket.wait_for_turn(cancellation)?;
+        *self.stopwatch_guard.lock() = Some(self.stopwatch.run());
+        Ok(())
+    }
 }
 
 /// Waits up to `timeout` until one more machine may boot. At most two machines for each core boot at a

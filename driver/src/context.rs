@@ -9,9 +9,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use store_builder::BuildJob;
 use store_core::{Error, Result};
@@ -20,13 +19,11 @@ use store_vmimage::{CacheKey, Manifest, Snapshot, SnapshotWriter};
 
 use crate::backends::Backends;
 use crate::binaries::MachineBinaries;
-use crate::capacity::{self, BranchPermit, CapacityPermit, ForkHistory, MemoryForecast};
+use crate::capacity::{self, BranchPermit, ForkHistory, MemoryForecast};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
 use crate::settings::TestSettings;
-
-/// The user is told about a wait for memory that takes longer than this.
-const NOTICEABLE_WAIT: Duration = Duration::from_secs(10);
+use crate::stopwatch::Stopwatch;
 
 /// One test that is being run.
 pub(crate) struct TestContext<'a> {
@@ -57,11 +54,8 @@ pub(crate) struct TestContext<'a> {
     /// The snapshot of the network after `testScript`. Only the command `store forks` creates it,
     /// to give a copy of the network to each of its clients.
     pub prepared_network: OnceLock<Snapshot>,
-    /// When the first branch was allowed to start. The global timeout counts from then. This time is moved
-    /// forward while the test has no running branch and waits for memory.
-    pub started_at: Mutex<Option<Instant>>,
-    /// Each running branch of the test holds a reference to this, so that the branches can be counted.
-    pub running_branches: Arc<()>,
+    /// Measures the time that counts towards `global_timeout`.
+    pub stopwatch: Stopwatch,
     pub fork_history: Arc<ForkHistory>,
 }
 
@@ -131,49 +125,37 @@ impl TestContext<'_> {
             self.manifests.iter().map(|manifest| capacity::memory_limit(manifest)).sum();
         let history = if is_fork { Some(self.fork_history.clone()) } else { None };
         let forecast = MemoryForecast::new(limit_mib, history);
-        let mut waited = Duration::ZERO;
-        let on_wait = |mib, pause| {
-            if waited < NOTICEABLE_WAIT && waited + pause >= NOTICEABLE_WAIT {
-                self.show(&format!(
-                    "waiting for {mib} MiB of memory, which other running machines use or may need"
-                ));
-            }
-            waited += pause;
-            let is_test_idle = Arc::strong_count(&self.running_branches) == 1;
-            if is_test_idle && let Some(started_at) = &mut *self.started_at.lock() {
-                *started_at += pause;
-            }
+        let on_long_wait = |mib| {
+            self.show(&format!(
+                "waiting for {mib} MiB of memory, which other running machines use or may need"
+            ));
         };
         // A client of `store forks` may need several copies of the network at once. It would wait
         // for ever if `--jobs` allowed fewer.
         let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
-        let mut permit = capacity::acquire_branch(
-            self.job.store,
+        let Self { job, stopwatch, .. } = self;
+        BranchPermit::acquire(
+            job.store,
             forecast,
             jobs,
-            self.job.cancellation(),
-            on_wait,
+            stopwatch,
+            job.cancellation(),
+            on_long_wait,
         )
-        // The `BuildJob` knows whether an interrupt or a problem on the host, such as a full disk, has
-        // ended the wait.
-        .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
-        permit.counted_in = Some(self.running_branches.clone());
-        Ok(permit)
+        .map_err(|error| self.explain_cancellation(error))
     }
 
-    /// Waits until the limit of `--jobs` allows one more branch to run its steps.
-    pub(crate) fn wait_for_turn(&self) -> Result<CapacityPermit> {
-        let turn = capacity::acquire_turn(self.settings.jobs, self.job.cancellation())
-            .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
-        self.started_at.lock().get_or_insert_with(Instant::now);
-        Ok(turn)
+    /// Waits until the limit of `--jobs` allows a branch to run its steps.
+    pub(crate) fn wait_for_turn(&self, permit: &BranchPermit) -> Result<()> {
+        permit
+            .wait_for_turn(self.job.cancellation())
+            .map_err(|error| self.explain_cancellation(error))
     }
 
-    /// Like [`Self::wait_for_turn`], but returns `None` instead of waiting.
-    pub(crate) fn try_take_turn(&self) -> Option<CapacityPermit> {
-        let turn = capacity::try_acquire_turn(self.settings.jobs)?;
-        self.started_at.lock().get_or_insert_with(Instant::now);
-        Some(turn)
+    /// Replaces the error of a cancelled wait. The `BuildJob` knows whether an interrupt or a problem on
+    /// the host, such as a full disk, has ended the wait.
+    fn explain_cancellation(&self, error: Error) -> Error {
+        self.job.check_cancelled().err().unwrap_or(error)
     }
 
     /// Starts a QEMU process for each virtual machine ahead of need, for the next time that it is
@@ -184,9 +166,9 @@ impl TestContext<'_> {
         }
     }
 
-    /// Returns the time since the first branch started.
+    /// Returns how long the test has been running, without its waits for other tests.
     pub(crate) fn elapsed(&self) -> Duration {
-        self.started_at.lock().map_or(Duration::ZERO, |started_at| started_at.elapsed())
+        self.stopwatch.elapsed()
     }
 
     /// Shows the user a line that concerns the whole test.

@@ -51,6 +51,7 @@ mod results;
 mod script;
 mod server;
 mod settings;
+mod stopwatch;
 mod tasks;
 #[cfg(test)]
 mod test_support;

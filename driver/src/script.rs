@@ -252,8 +252,8 @@ fn log_output(output: DrainableReader, mut file: LogFile, log: &BranchLog) {
     let mut output = BufReader::new(output);
     let mut line = Vec::new();
     while let Ok(1..) = output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
-        log.show(String::from_utf8_lossy(&line).trim_end_matches('\n'));
         file.append(&line);
+        log.show(String::from_utf8_lossy(&line).trim_end_matches('\n'));
         line.clear();
     }
 }

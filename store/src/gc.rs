@@ -34,6 +34,7 @@ pub use self::eviction::{
     EvictionPolicy, EvictionReport, Evictor, Occasion, Shortage, SpaceHolders,
 };
 pub(crate) use self::growth::Growth;
+pub use self::growth::count_added_bytes;
 use self::inventory::Inventory;
 pub use self::roots::{GcRoot, GcRoots};
 use crate::registration::unregister;

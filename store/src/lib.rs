@@ -69,7 +69,7 @@ pub use difference::{EntryChange, TreeDifference};
 pub use error::{Context, Error, ErrorCategory, ErrorKind, Result};
 pub use gc::{
     EvictionPolicy, EvictionReport, Evictor, GarbageCollector, GcOptions, GcRoot, GcRoots,
-    GcSummary, Occasion, Shortage, SpaceHolders,
+    GcSummary, Occasion, Shortage, SpaceHolders, count_added_bytes,
 };
 pub use hasher::Hasher;
 pub use ignored::{IgnoredFiles, IgnoredFilesTable};

@@ -437,15 +437,6 @@ impl Store {
         self.path_in(UNPACKED_SNAPSHOTS, snapshot)
     }
 
-    /// Tells the check of the store's size limit that `bytes` have been written to the cache directory.
-    pub fn count_added_bytes(&self, bytes: u64) -> Result<()> {
-        let _lock = self.locks.lock_registration()?;
-        let mut growth = crate::gc::Growth::default();
-        growth.add_blob(bytes);
-        growth.save(self);
-        Ok(())
-    }
-
     /// Returns the location of the log of a derivation's last build.
     pub fn log_path(&self, derivation: &StorePath) -> PathBuf {
         self.path_in(LOGS, derivation)

@@ -9,7 +9,7 @@
 //! | index | A file that says which layer holds each page of an image. Pages in no layer are zeros |
 //!
 //! A snapshot holds its layers in compressed form (see `pack.rs`). Running machines use an unpacked
-//! copy of each layer in the store's cache directory, which they all share (see `layer.rs`).
+//! copy of each layer in the store's cache directory, which they all share (see `layer_cache.rs`).
 
 mod layer;
 mod pack;
@@ -25,7 +25,6 @@ use serde::{Deserialize, Serialize};
 use store_core::{Error, Result, Store, StorePath};
 
 use self::layer::Layer;
-pub(crate) use self::layer::NewLayer;
 pub use self::save::ChangedVolume;
 pub use self::volume::{LayerRun, Volume};
 use crate::{Snapshot, SnapshotWriter};

@@ -9,6 +9,7 @@ mod boot;
 mod image;
 mod kernel;
 mod key;
+mod layer_cache;
 mod manifest;
 mod setup_stages;
 mod snapshot;

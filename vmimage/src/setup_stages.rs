@@ -78,20 +78,44 @@ fn unit_names(files: &[DeclaredFile]) -> Vec<String> {
 /// Removes the unit files of the jobs called `names` from `setup`, and returns them. Takes nothing if any
 /// of those jobs may be needed before the machine's other services have started.
 fn take_job_units(setup: &mut Setup, names: &[String]) -> Vec<DeclaredFile> {
+    let unit_path = |name: &String| format!("/etc/systemd/system/{name}.service");
     let mut units = Vec::new();
-    for name in names {
-        let path = format!("/etc/systemd/system/{name}.service");
-        let unit = setup.files.iter().find(|file| file.path == path).filter(|file| {
-            matches!(&file.content, FileContent::Text { text, .. } if !text.contains("\nBefore="))
-        });
-        let is_in_script = setup.scripts.iter().any(|script| script.text.contains(name));
-        match unit {
-            Some(unit) if !is_in_script && !name.contains('@') => units.push(unit.clone()),
-            _ => return Vec::new(),
+    for (position, name) in names.iter().enumerate() {
+        let Some(unit) = setup.files.iter().find(|file| file.path == unit_path(name)) else {
+            return Vec::new();
+        };
+        let FileContent::Text { text, .. } = &unit.content else { return Vec::new() };
+        // The jobs are started one by one, so none may refer to a later job.
+        let needs_later_job =
+            names[position + 1..].iter().any(|later| has_word(text, &format!("{later}.service")));
+        if text.contains("\nBefore=") || needs_later_job || name.contains('@') {
+            return Vec::new();
         }
+        units.push(unit.clone());
+    }
+
+    let is_read_by_systemd =
+        |file: &&DeclaredFile| file.path.starts_with("/etc/systemd/") || file.path == "/etc/fstab";
+    let other_files =
+        setup.files.iter().filter(is_read_by_systemd).filter(|file| !units.contains(file));
+    let file_texts = other_files.filter_map(|file| match &file.content {
+        FileContent::Text { text, .. } | FileContent::Unit(text) => Some(text),
+        _ => None,
+    });
+    let mut texts = file_texts.chain(setup.scripts.iter().map(|script| &script.text));
+    if texts.any(|text| names.iter().any(|name| has_word(text, name))) {
+        return Vec::new();
     }
     setup.files.retain(|file| !units.contains(file));
     units
+}
+
+/// Returns whether `word` occurs in `text` with no letter or digit next to it.
+fn has_word(text: &str, word: &str) -> bool {
+    text.match_indices(word).any(|(start, _)| {
+        !text[..start].ends_with(char::is_alphanumeric)
+            && !text[start + word.len()..].starts_with(char::is_alphanumeric)
+    })
 }
 
 /// Returns the unit that the file at `path` defines, or extends from a directory such as `UNIT.d/`
@@ -109,7 +133,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn jobs_stay_in_the_boot_if_one_is_ordered_before_another_unit() {
+    fn jobs_stay_in_the_boot_if_it_may_need_them() {
         let unit = |name: &str, text: &str| DeclaredFile {
             path: format!("/etc/systemd/system/{name}.service"),
             content: FileContent::Text { text: text.into(), mode: 0o644 },
@@ -121,8 +145,14 @@ mod tests {
         assert_eq!(take_job_units(&mut setup, &names), [files[1].clone(), files[0].clone()]);
         assert_eq!(setup.files, files[2..]);
 
-        setup.files.extend([unit("a", "[Unit]\nBefore=other.service\n"), unit("b", "")]);
-        assert_eq!((take_job_units(&mut setup, &names).len(), setup.files.len()), (0, 3));
+        for [a, b, other] in [
+            ["[Unit]\nBefore=other.service\n", "", ""],
+            ["", "[Unit]\nAfter=a.service\n", ""],
+            ["", "", "[Service]\nExecStart=systemctl start b\n"],
+        ] {
+            setup.files = vec![unit("a", a), unit("b", b), unit("other", other)];
+            assert_eq!((take_job_units(&mut setup, &names).len(), setup.files.len()), (0, 3));
+        }
     }
 
     #[test]

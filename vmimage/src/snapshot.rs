@@ -15,8 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store_core::{Context, HashedFiles, Result, ScratchDirectory, Store, StorePath, files};
 
-use crate::CacheKey;
-use crate::image::NewLayer;
+use crate::{CacheKey, layer_cache};
 
 /// The zstd level. Level 3 would make a guest's pages 4 to 8% smaller, and take twice as long.
 pub(crate) const COMPRESSION_LEVEL: i32 = 1;
@@ -35,8 +34,9 @@ pub struct SnapshotWriter<'a> {
     scratch: ScratchDirectory,
     /// The earlier snapshots whose pages this snapshot reuses.
     references: Mutex<BTreeSet<StorePath>>,
-    /// The uncompressed pages that each machine has changed, which are kept for restoring it.
-    new_layers: Mutex<Vec<NewLayer>>,
+    /// The name of each machine's image, and a temporary file with the uncompressed pages that the machine
+    /// has changed. These files are kept for restoring the machines.
+    new_layers: Mutex<Vec<(String, PathBuf)>>,
 }
 
 impl Snapshot {
@@ -111,8 +111,9 @@ impl<'a> SnapshotWriter<'a> {
             self.references.into_inner(),
         )?;
         let snapshot = Snapshot::at(self.store, path);
-        for layer in self.new_layers.into_inner() {
-            layer.add_to_cache(self.store, &snapshot)?;
+        for (image_name, temporary_path) in self.new_layers.into_inner() {
+            let path = layer_cache::layer_path(self.store, &snapshot.path, &image_name)?;
+            layer_cache::add_layer(self.store, &temporary_path, &path)?;
         }
         if let Some(key) = key {
             self.store.cache().add_object(&key.path(), &snapshot.path)?;
@@ -120,8 +121,8 @@ impl<'a> SnapshotWriter<'a> {
         Ok(snapshot)
     }
 
-    pub(crate) fn add_new_layer(&self, layer: NewLayer) {
-        self.new_layers.lock().push(layer);
+    pub(crate) fn add_new_layer(&self, image_name: &str, temporary_path: PathBuf) {
+        self.new_layers.lock().push((image_name.to_owned(), temporary_path));
     }
 
     /// Returns a path for a file that is not part of the snapshot, and is deleted with this writer.

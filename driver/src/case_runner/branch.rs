@@ -13,7 +13,6 @@
 //! its *fork point*. A snapshot does not hold the Python process. So Python first *replays* the
 //! earlier steps: it runs them again, and gets the recorded answers to its calls.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 use serde_json::Value;
@@ -22,6 +21,7 @@ use store_vmimage::Snapshot;
 
 use super::CaseRunner;
 use super::cursor::{BranchCursor, BranchEnd};
+use crate::capacity::BranchPermit;
 use crate::case_tree::{SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::flakiness;
@@ -41,10 +41,15 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
         task.fork_point.clone_from(&unusable.previous);
     }
     let permit = context.wait_for_capacity(task.fork_point.is_some())?;
-    // A fork waits for its turn only when it has been restored. The turn lasts until the machines are gone.
-    let turn = OnceLock::new();
+    // The test is aborted while this branch still has its turn, so that the next branch does not start.
+    run_with_permit(runner, task, &permit).inspect_err(|error| context.job.abort(error.clone()))
+}
+
+fn run_with_permit(runner: &CaseRunner<'_>, task: BranchTask, permit: &BranchPermit) -> Result<()> {
+    let context = runner.context;
+    // A fork waits for its turn only when it has been restored.
     if task.fork_point.is_none() {
-        let _ = turn.set(context.wait_for_turn()?);
+        context.wait_for_turn(permit)?;
     }
     let log_directory = context.job.store.scratch()?;
     let has_prompt = task.prompt_at.is_some() || context.is_interactive();
@@ -66,7 +71,7 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
         context.start_spare_machines();
     }
     let script = runner.take_script(mode)?.attach(&log)?;
-    let mut network = TestNetwork::new(context, &log, Some(&permit))?;
+    let mut network = TestNetwork::new(context, &log, Some(permit))?;
     // A fork starts the spares for the next branch later, when they no longer compete with its restore.
     if task.fork_point.is_none() && runner.expects_forks(&task) {
         network.expects_forks = true;
@@ -80,7 +85,7 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     }
 
     let first_fork_point = task.fork_point.clone();
-    let mut cursor = BranchCursor::new(runner, &network, &script, &turn, task);
+    let mut cursor = BranchCursor::new(runner, &network, &script, permit, task);
     let lint_steps: &[_] = if context.tree.has_cases() { &[] } else { &[SETUP_STEP] };
     let replay_up_to = first_fork_point.as_ref().map(|point| point.step);
     let script_end = cursor.restore().and_then(|()| {
@@ -91,10 +96,13 @@ pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     let _script_directory = script.stop();
 
     let has_timed_out = context.elapsed() >= context.global_timeout;
-    if has_timed_out && !has_prompt && !end.was_running {
-        // The time has run out before this fork could run a step.
-        runner.has_skipped_task.store(true, Ordering::Relaxed);
-        return network.stop();
+    if !end.has_begun_step {
+        // The cases of this fork have had no chance to run, so an interrupt or a timeout does not fail them.
+        context.job.check_cancelled()?;
+        if has_timed_out && !has_prompt {
+            runner.has_skipped_task.store(true, Ordering::Relaxed);
+            return network.stop();
+        }
     }
     let script_end = match script_end {
         Err(error) if has_timed_out => Ok(ScriptEnd::Failed { error, line: None }),

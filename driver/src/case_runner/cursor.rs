@@ -14,7 +14,7 @@
 //! process. So Python first *replays* the earlier steps with recorded answers, while the machines
 //! stay paused (*frozen*).
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ use store_core::Result;
 use store_vmimage::SnapshotWriter;
 
 use super::CaseRunner;
-use crate::capacity::CapacityPermit;
+use crate::capacity::BranchPermit;
 use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::deadline::timeout_error;
@@ -48,16 +48,17 @@ pub(super) struct BranchCursor<'a> {
     tree: &'a CaseTree,
     network: &'a TestNetwork<'a>,
     script: &'a ScriptProcess,
-    /// The branch's share of `--jobs`. A fork gets it only when it is ready to run its first step.
-    turn: &'a OnceLock<CapacityPermit>,
+    permit: &'a BranchPermit,
     /// Holds the branch's latest snapshot, and the runs that the branch is still responsible for.
     task: BranchTask,
     /// The step that is running, or after which the network has been restored.
     step: usize,
     /// The restored network, which stays frozen until Python has replayed the earlier steps.
     frozen_network: Option<FrozenNetwork>,
-    /// Is `false` until a branch that starts from a snapshot has resumed its machines.
+    /// Is `false` until the machines of a branch that starts from a snapshot have answered.
     is_running: bool,
+    /// Is `false` until a branch that starts from a snapshot has been given a step to run.
+    has_begun_step: bool,
     /// Whether `step` has run to its end without a failure.
     has_step_passed: bool,
     /// When the latest snapshot was taken or restored. A later invocation of `store` would have to
@@ -78,6 +79,8 @@ pub(super) struct BranchEnd {
     pub step: usize,
     /// Is `false` if the branch ended while it was being restored from its snapshot.
     pub was_running: bool,
+    /// Is `false` if the branch started from a snapshot, and ended before it was given a step to run.
+    pub has_begun_step: bool,
     /// Whether a failure of the branch is a failure of `step`. This is false if only the branch's
     /// cases have failed, for one of three reasons: the time ran out before the step began, a case
     /// exceeded its own timeout, or a machine was off when the case ended.
@@ -90,7 +93,7 @@ impl<'a> BranchCursor<'a> {
         runner: &'a CaseRunner<'a>,
         network: &'a TestNetwork<'a>,
         script: &'a ScriptProcess,
-        turn: &'a OnceLock<CapacityPermit>,
+        permit: &'a BranchPermit,
         task: BranchTask,
     ) -> Self {
         let tree = &runner.context.tree;
@@ -103,10 +106,11 @@ impl<'a> BranchCursor<'a> {
             tree,
             network,
             script,
-            turn,
+            permit,
             step: task.fork_point.as_ref().map_or(SETUP_STEP, |point| point.step),
             frozen_network: None,
             is_running: task.fork_point.is_none(),
+            has_begun_step: task.fork_point.is_none(),
             has_step_passed: false,
             unsaved_since: Instant::now(),
             setup_files: SavedFileSet::new(),
@@ -144,6 +148,7 @@ impl<'a> BranchCursor<'a> {
         if let Some(frozen_network) = self.frozen_network.take() {
             self.resume_in_turn(frozen_network)?;
             self.is_running = true;
+            self.has_begun_step = true;
             self.unsaved_since = Instant::now();
         } else if !self.finish_step(fork_obstacle)? {
             return Ok(Value::Null);
@@ -170,23 +175,24 @@ impl<'a> BranchCursor<'a> {
             output: self.output(),
             step: self.step,
             was_running: self.is_running,
-            is_step_to_blame: self.is_running && !self.has_step_passed && !has_timed_out,
+            has_begun_step: self.has_begun_step,
+            is_step_to_blame: self.has_begun_step && !self.has_step_passed && !has_timed_out,
             task: self.task,
         }
     }
 
     /// Waits for the branch's turn, and lets its restored machines run.
-    fn resume_in_turn(&self, mut frozen_network: FrozenNetwork) -> Result<()> {
-        let turn = self.context.try_take_turn();
-        if turn.is_none() {
+    fn resume_in_turn(&mut self, mut frozen_network: FrozenNetwork) -> Result<()> {
+        if !self.permit.ticket.has_turn() {
             frozen_network.warm_up(self.network)?;
+            // Whatever goes wrong during the wait is no fault of the snapshot.
+            self.is_running = true;
         }
         if self.runner.expects_forks(&self.task) {
             self.context.start_spare_machines();
             self.runner.start_spare_script()?;
         }
-        let turn = turn.map_or_else(|| self.context.wait_for_turn(), Ok)?;
-        let _ = self.turn.set(turn);
+        self.context.wait_for_turn(self.permit)?;
         self.network.watchdog.check_now()?;
         let is_cached = self.task.fork_point.as_ref().is_some_and(|point| point.is_cached);
         let verb = if is_cached { "resuming from the snapshot" } else { "forked" };
@@ -255,6 +261,10 @@ impl<'a> BranchCursor<'a> {
                 ));
             }
         } else if (has_next_step || self.step != SETUP_STEP) && self.wants_snapshot(has_next_step) {
+            // One of the continuations stays in this branch, and the others are forks.
+            if continuations(self.tree, &self.task.runs, self.step).len() > MIN_FORKS_TO_SETTLE {
+                snapshot::let_machines_settle(network)?;
+            }
             network.timeline.set_elapsed(elapsed);
             if let Err(error) = self.save_fork_point() {
                 let step_name = self.tree.describe_step(self.step);
@@ -355,9 +365,6 @@ impl<'a> BranchCursor<'a> {
 
     /// Takes a snapshot, which becomes the branch's latest fork point.
     fn save_fork_point(&mut self) -> Result<()> {
-        if continuations(self.tree, &self.task.runs, self.step).len() > MIN_FORKS_TO_SETTLE {
-            snapshot::let_machines_settle(self.network)?;
-        }
         let writer = SnapshotWriter::new(self.context.job.store)?;
         self.script.save_replay_records(&writer, self.step_count())?;
         writer.add(SETUP_FILES_ENTRY, &self.setup_files)?;

@@ -10,10 +10,10 @@ use std::fs::{self, File};
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result, Store, files};
 
+use super::arguments::KVM_DEVICE;
 use super::trial::{Trial, TrialFailure};
 use super::{Accelerator, tsc};
 
-pub(super) const DEVICE: &str = "/dev/kvm";
 /// The name of the cache file that holds the [`Verdicts`], and of the lock that guards it.
 const TRIAL_CACHE_NAME: &str = "kvm-trial";
 const TRIAL_SUCCEEDED: &str = "a trial guest ran on it";
@@ -83,8 +83,8 @@ pub fn renew_kvm_verdict(trial: &Trial<'_>) -> Result<Result<String>> {
 
 /// Checks that this user may open `/dev/kvm`. Only a [`Trial`] shows that KVM also works.
 pub fn open_kvm() -> Result<()> {
-    File::options().read(true).write(true).open(DEVICE).map(drop).map_err(|cause| {
-        Error::host(format!("cannot open {DEVICE}: {cause}")).hint(match cause.kind() {
+    File::options().read(true).write(true).open(KVM_DEVICE).map(drop).map_err(|cause| {
+        Error::host(format!("cannot open {KVM_DEVICE}: {cause}")).hint(match cause.kind() {
             std::io::ErrorKind::PermissionDenied => "join the group that owns it, usually kvm",
             _ => {
                 "enable virtualisation in the firmware, or nested virtualisation in the hypervisor"
@@ -118,7 +118,9 @@ pub(super) fn processor(store: &Store, accelerator: Accelerator) -> String {
 /// `verdicts`. The caller must hold the lock [`TRIAL_CACHE_NAME`].
 fn run_and_cache(trial: &Trial<'_>, mut verdicts: Verdicts) -> Result<Result<()>> {
     let verdict = trial.run(Accelerator::Kvm)?.map_err(|TrialFailure { step, cause }| {
-        kvm_unusable(format!("{DEVICE} opens, but a trial guest on it could not {step}: {cause}"))
+        kvm_unusable(format!(
+            "{KVM_DEVICE} opens, but a trial guest on it could not {step}: {cause}"
+        ))
     });
     // When `store` is interrupted, it stops recording failures and kills the trial's guest. That failure
     // says nothing about KVM.

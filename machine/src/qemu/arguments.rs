@@ -20,6 +20,9 @@ pub(super) const PRELOAD_PATH: &str = "/private_ram.so";
 /// The directory in QEMU's sandbox from which that library maps the files of a snapshot.
 pub(super) const LAYERS_DIR: &str = "/layers";
 
+/// The path of KVM's device, both on the host and in QEMU's sandbox.
+pub(super) const KVM_DEVICE: &str = "/dev/kvm";
+
 pub(super) const RAM_FD: RawFd = 3;
 pub(super) const AGENT_FD: RawFd = 4;
 pub(super) const MONITOR_FD: RawFd = 5;

@@ -20,12 +20,12 @@ use store_fuse::{Exporter, VirtioFs};
 use store_sandbox::{Mount, Sandbox, SandboxProcess, SandboxRootfs};
 use store_vmimage::{Hardware, Manifest};
 
+use super::Accelerator;
 use super::arguments::{
-    self, AGENT_FD, BOOT_DIR, FIRST_DEVICE_FD, LAYERS_DIR, MACHINE_DIR, MONITOR_FD, PRELOAD_PATH,
-    RAM_CONTROL_FD, RAM_FD, VIRTIOFS_FD,
+    self, AGENT_FD, BOOT_DIR, FIRST_DEVICE_FD, KVM_DEVICE, LAYERS_DIR, MACHINE_DIR, MONITOR_FD,
+    PRELOAD_PATH, RAM_CONTROL_FD, RAM_FD, VIRTIOFS_FD,
 };
 use super::ram::{GuestRam, PRELOAD_LIBRARY};
-use super::{Accelerator, accelerator};
 use crate::disks::NbdServer;
 use crate::{Disks, sandbox_error};
 
@@ -156,7 +156,7 @@ impl QemuLauncher {
             .mount(PRELOAD_PATH, Mount::Text(PRELOAD_LIBRARY.into()))
             .env("LD_PRELOAD", PRELOAD_PATH);
         if self.accelerator == Accelerator::Kvm {
-            sandbox.mount(accelerator::DEVICE, Mount::Device(accelerator::DEVICE.into()));
+            sandbox.mount(KVM_DEVICE, Mount::Device(KVM_DEVICE.into()));
         }
         sandbox.args(arguments::core(hardware, self.accelerator));
         if mode.boot_disk().is_some() {

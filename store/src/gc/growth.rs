@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::disk_usage::{self, BLOCK_SIZE};
 use crate::layout::ADDED_BYTES_FILE;
-use crate::{Store, Tree, files};
+use crate::{Result, Store, Tree, files};
 
 /// An allowance for a store object's metadata file, and for its build log and cache entries, which
 /// are written later.
@@ -38,6 +38,13 @@ impl Growth {
         let _ =
             files::write_in_place(&store.directory().join(ADDED_BYTES_FILE), &total.to_le_bytes());
     }
+}
+
+/// Tells the check of the store's size limit that `bytes` have been written to the store's cache directory.
+pub fn count_added_bytes(store: &Store, bytes: u64) -> Result<()> {
+    let _lock = store.locks.lock_registration()?;
+    Growth(bytes).save(store);
+    Ok(())
 }
 
 /// Returns the count of bytes that have been added to the store in `directory`.

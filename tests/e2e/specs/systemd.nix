@@ -83,6 +83,7 @@ in
 
     with subtest("units"):
         check("cat /proc/1/comm", "systemd")
+        machine.wait_until_succeeds("systemctl is-failed doomed")
         check("systemctl --failed --plain --no-legend | cut -d' ' -f1", "doomed.service")
         machine.wait_for_unit("once")
         check("cat /tmp/once", 'a "b" %')

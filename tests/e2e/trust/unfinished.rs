@@ -72,10 +72,11 @@ fn a_host_fault_in_one_case_leaves_a_report_and_invalidates_nothing() {
     gate.open_during(|| project.store(&["vm"])).succeeds();
 
     // Delete the log directory of the running case, which is a fault of the host and not of the
-    // test. The directory is found through the log file that `store` has open.
+    // test. The directory is found through the log files that `store` has open, of which the
+    // next case may have one too.
     let mut store = start_test(&project, &["vm", "--rerun", "-j", "1"]);
     project.shell(&format!(
-        "for log in $(readlink /proc/{}/fd/* | grep 'script.log$'); do rm -r \"${{log%/*}}\"; done",
+        "for log in $(readlink /proc/{}/fd/* | grep 'script.log$'); do if grep -q started \"$log\"; then rm -r \"${{log%/*}}\"; fi; done",
         store.id()
     ));
     let status = gate.open_during(|| store.status());

@@ -11,13 +11,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use store_core::{Context, Result, Store};
 
-use super::layer::Layer;
 use super::{ImageReference, MachineImage, PAGE_SIZE};
 use crate::SnapshotWriter;
 use crate::snapshot::COMPRESSION_LEVEL;
@@ -30,9 +28,6 @@ const HASHES_SUFFIX: &str = "hashes";
 const PAGES_PER_FRAME: usize = 256;
 /// This many frames are compressed in parallel, and held in memory until they are written.
 const FRAMES_PER_BATCH: usize = 64;
-/// An earlier layer is not searched for equal pages if it is more than this many times as large as the
-/// new layer. Reading its hashes would take longer than storing all the new pages.
-const MAX_SEARCHED_SIZE_RATIO: u64 = 256;
 
 /// The XXH3-128 of a page. The hash need not be cryptographic, because a guest that crafts a
 /// collision can corrupt only its own pages.
@@ -76,23 +71,20 @@ impl PageLocation {
 
 /// Adds the compressed form of `layer` to a snapshot, as part of the image `name`. `hashes` has the
 /// hash of each page of the layer, or `None` for a page of zeros. Pages that the packs of
-/// `earlier_layers` contain are not stored again.
+/// `searched_images` contain are not stored again.
 pub(super) fn pack(
     writer: &SnapshotWriter<'_>,
     name: &str,
     layer: &File,
     hashes: &[Option<PageHash>],
-    earlier_layers: &[Arc<Layer>],
+    searched_images: &[&MachineImage],
 ) -> Result<()> {
     let page_count = hashes.len() as u64;
     let mut locations: HashMap<_, _> = hashes.iter().flatten().map(|hash| (*hash, None)).collect();
     let mut earlier_images = Vec::new();
-    for earlier in earlier_layers {
-        let earlier_size = earlier.file.metadata().path_context("read", &earlier.path)?.len();
-        if earlier_size <= MAX_SEARCHED_SIZE_RATIO * page_count * PAGE_SIZE
-            && reuse_pages(&earlier.image, earlier_images.len(), &mut locations)
-        {
-            earlier_images.push(ImageReference::new(writer, &earlier.image));
+    for image in searched_images {
+        if reuse_pages(image, earlier_images.len(), &mut locations) {
+            earlier_images.push(ImageReference::new(writer, image));
         }
     }
 

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use store_core::{Context, Result};
 use twox_hash::XxHash3_128;
 
-use super::layer::{Layer, NewLayer};
+use super::layer::Layer;
 use super::pack::{self, PageHash};
 use super::{INDEX_SUFFIX, ImageIndex, ImageReference, IndexRun, PAGE_SIZE, Volume, VolumeIndex};
 use crate::SnapshotWriter;
@@ -23,6 +23,9 @@ use crate::SnapshotWriter;
 /// The limit on the number of runs in a machine's RAM. A restore needs one `mmap` for each run, which takes
 /// about 10 µs, and Linux allows a process only 65,530 mappings.
 pub(super) const MAX_RAM_RUNS: usize = 2048;
+/// An earlier layer is not searched for equal pages if it is more than this many times as large as the
+/// new layer. Reading its hashes would take longer than storing all the new pages.
+const MAX_SEARCHED_SIZE_RATIO: u64 = 256;
 /// This many pages are copied at once. They are then still in the CPU's cache when they are hashed.
 const PAGES_PER_COPY: u64 = 64;
 
@@ -79,8 +82,15 @@ impl SnapshotWriter<'_> {
         let hashes: io::Result<Vec<_>> =
             tasks.par_iter().map(|task| task.copy_to(&layer)).collect();
         let hashes = hashes.context("save a machine")?.concat();
-        pack::pack(self, name, &layer, &hashes, &earlier_layers)?;
-        self.add_new_layer(NewLayer { image_name: name.to_owned(), temporary_path });
+        let mut searched_images = Vec::new();
+        for earlier in &earlier_layers {
+            let size = earlier.file.metadata().path_context("read", &earlier.path)?.len();
+            if size <= MAX_SEARCHED_SIZE_RATIO * new_page_count * PAGE_SIZE {
+                searched_images.push(&earlier.image);
+            }
+        }
+        pack::pack(self, name, &layer, &hashes, &searched_images)?;
+        self.add_new_layer(name, temporary_path);
 
         let earlier_images =
             earlier_layers.iter().map(|layer| ImageReference::new(self, &layer.image)).collect();

@@ -120,7 +120,7 @@ impl<'a> BootSnapshots<'a> {
             let configuration = (manifest.systemd, &manifest.environment, &stages.late);
             key = key.with_contents(store, &manifest.objects, &configuration)?;
             if !stages.job_units.is_empty() {
-                keys.push((BootLayer::Services, key.with("services")));
+                keys.push((BootLayer::Services, key.with(&stages.job_unit_names())));
                 key = key.with_contents(store, &manifest.objects, &stages.job_units)?;
             }
             keys.push((BootLayer::Ready, key));

@@ -50,6 +50,8 @@ pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The boot counts as stalled if no unit has started for this long, however busy the machine was.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+/// The longest wait for a guest to become idle at the end of its boot.
+const SETTLING_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Executes systemd in this process, because systemd must be process 1. Before that, this starts a
 /// new agent, which takes over the connection to the host and answers the request `id`. With
@@ -143,6 +145,11 @@ pub(crate) fn start_services(changed: &[String], reload: bool) -> Result<()> {
 /// Waits for the end of the boot, and returns the number of failed units.
 pub(crate) fn finish(agent: &Agent, request: &ActiveRequest) -> Result<i32> {
     wait_for_job(agent, "default.target", request);
+    if !system::is_container() {
+        // A service that has only just started may be about to fail. Also, every machine that is restored
+        // from a snapshot of this moment would repeat the work that is still unfinished.
+        system::wait_until_idle(SETTLING_TIMEOUT);
+    }
     prepare_for_snapshot(agent)
 }
 
