@@ -199,15 +199,15 @@ fn after_an_edit_to_a_job_only_the_jobs_start_again() {
     let spec = r#"{
       nodes.machine = {
         environment.etc.marker.text = "@MARKER@";
-        jobs.a = { exec = "echo first >/run/word; exec sleep infinity"; after = [ "b" ]; };
-        jobs.b.exec = [ "/bin/sleep" "infinity" ];
+        jobs.api = { exec = "echo first >/run/word; exec sleep infinity"; after = [ "queue" ]; };
+        jobs.queue.exec = [ "/bin/sleep" "infinity" ];
       };
       testScript = ''
         machine.wait_until_succeeds("grep -x first /run/word")
-        units = "b.service a.service multi-user.target"
+        units = "queue.service api.service multi-user.target"
         times = machine.succeed(f"systemctl show -P ActiveEnterTimestampMonotonic {units}").split()
         assert 0 < int(times[0]) < int(times[1]) < int(times[2]), times
-        machine.succeed("systemctl is-system-running; systemctl show -P WantedBy a | grep multi-user.target")
+        machine.succeed("systemctl is-system-running; systemctl show -P WantedBy api | grep multi-user.target")
       '';
     }"#;
     let spec = spec.replace("@MARKER@", &nonce().to_string());

@@ -88,7 +88,7 @@ fn take_job_units(setup: &mut Setup, names: &[String]) -> Vec<DeclaredFile> {
         // The jobs are started one by one, so none may refer to a later job.
         let needs_later_job =
             names[position + 1..].iter().any(|later| has_word(text, &format!("{later}.service")));
-        if text.contains("\nBefore=") || needs_later_job || name.contains('@') {
+        if text.contains("\nBefore=") || needs_later_job || name.contains(['@', ':', '\\']) {
             return Vec::new();
         }
         units.push(unit.clone());

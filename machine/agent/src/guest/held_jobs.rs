@@ -106,7 +106,9 @@ pub(crate) fn install(unit_files: &[DeclaredFile], are_held: bool) -> Result<()>
 /// Returns whether anything in `directory` defines, extends or mentions one of `units`, apart from the
 /// links in [`WANTS_DIRECTORY`]. A unit such as `NAME.socket` implies `NAME.service`, and so counts too.
 fn refers_to(directory: &Path, units: &[String]) -> bool {
-    let mentions_unit = |text: &str| units.iter().any(|unit| text.contains(unit));
+    let is_separator = |character: char| !character.is_alphanumeric() && !"-_.".contains(character);
+    let mentions_unit =
+        |text: &str| text.split(is_separator).any(|word| units.iter().any(|unit| unit == word));
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let path = entry.path();
         let name = entry.file_name().to_string_lossy().into_owned();
@@ -158,6 +160,6 @@ mod tests {
                 && check("web.service", "")
                 && check("web.service.d/a.conf", "")
         );
-        assert!(!check("website.service", "[Unit]\nAfter=network.target\n"));
+        assert!(!check("website.service", "[Unit]\nAfter=network.target my-web.service\n"));
     }
 }

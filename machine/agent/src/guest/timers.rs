@@ -21,6 +21,7 @@ const MAX_HARMLESS_JUMP: Duration = Duration::from_secs(2);
 /// How long systemd may take to stop and start all timers around one jump. The host waits 60
 /// seconds for the whole request, so this is a little shorter, and the host still gets the error.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(55);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The name of each calendar timer, and the time of its next run.
 #[derive(Default)]
@@ -77,8 +78,8 @@ fn needs_restart(due: Duration, now: Duration, from: Duration, to: Duration) -> 
 /// Waits until systemd has finished starting or stopping the timer, and fails at `deadline`. `verb`
 /// is "start" or "stop", for the error.
 ///
-/// The agent's D-Bus client ignores systemd's signals, so this polls. It does not pause between
-/// queries, because a timer's start or stop runs no program and is normally over at once.
+/// The agent's D-Bus client ignores systemd's signals, so this polls. systemd answers queries before it
+/// does anything else, and this thread has the higher priority, so without a pause the wait would never end.
 fn wait_for_job(timer: &str, verb: &str, deadline: Instant) -> Result<()> {
     while with_systemd(|bus| bus.unit(timer))?.has_job {
         if Instant::now() >= deadline {
@@ -87,6 +88,7 @@ fn wait_for_job(timer: &str, verb: &str, deadline: Instant) -> Result<()> {
                  {RESTART_TIMEOUT:?}"
             ));
         }
+        std::thread::sleep(POLL_INTERVAL);
     }
     Ok(())
 }
