@@ -73,6 +73,14 @@ impl MemoryWatchdog {
         loop {
             // The decision depends on counters, which have to be sampled.
             thread::sleep(SAMPLE_INTERVAL);
+            // Under emulation, a whole sample would be most of an idle guest's work. So none is taken
+            // while no task has waited for memory.
+            if let Some(since) = &mut start
+                && self.total_stall() == Some(since.stalled)
+            {
+                since.time = Instant::now();
+                continue;
+            }
             let Some(now) = self.sample() else { continue };
             match start {
                 Some(since) if now.is_stalled_since(&since) => {
@@ -88,17 +96,22 @@ impl MemoryWatchdog {
         }
     }
 
+    /// Returns for how long, since the boot, some task has been waiting for memory.
+    fn total_stall(&self) -> Option<Duration> {
+        let [microseconds] = read_numbers(&self.pressure, ["total="])?;
+        Some(Duration::from_micros(microseconds))
+    }
+
     fn sample(&self) -> Option<MemorySample> {
         let labels =
             ["MemTotal:", "MemAvailable:", "SwapFree:", "Active(file):", "Inactive(file):"];
         let [total, available, free_swap, active, inactive] = read_numbers(&self.meminfo, labels)?;
         let [refaulted_pages] = read_numbers(&self.vmstat, ["workingset_refault_file"])?;
-        let [stalled_microseconds] = read_numbers(&self.pressure, ["total="])?;
         Some(MemorySample {
             time: Instant::now(),
             is_exhausted: available + free_swap < TINY_KIB.max(total * EXHAUSTED_PERCENT / 100),
             cache_kib: active + inactive,
-            stalled: Duration::from_micros(stalled_microseconds),
+            stalled: self.total_stall()?,
             refaulted_kib: refaulted_pages * PAGE_KIB,
         })
     }
