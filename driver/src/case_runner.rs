@@ -191,7 +191,10 @@ impl CaseRunner<'_> {
     /// Runs tasks until none is left. A step that fails is not an error here. An error in a branch
     /// is a fault of the host, and ends all branches.
     fn work(&self) {
-        self.queue.work(|task| branch::run(self, task), |error| self.context.job.abort(error));
+        self.queue.work(
+            |task, start_guard| branch::run(self, task, start_guard),
+            |error| self.context.job.abort(error),
+        );
     }
 
     /// Returns whether another branch is going to start after the branch that has `task`.

@@ -21,6 +21,7 @@ use store_vmimage::Snapshot;
 
 use super::CaseRunner;
 use super::cursor::{BranchCursor, BranchEnd};
+use super::queue::StartGuard;
 use crate::capacity::BranchPermit;
 use crate::case_tree::{SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
@@ -34,13 +35,19 @@ use crate::server::ScriptEnd;
 use crate::tasks::{BranchTask, CaseRun, ForkPoint};
 
 /// Runs one branch. A failing step is recorded in the results, so an error is a fault of the host.
-pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
+pub(super) fn run(
+    runner: &CaseRunner<'_>,
+    mut task: BranchTask,
+    start_guard: StartGuard<'_>,
+) -> Result<()> {
     let context = runner.context;
     context.job.check_cancelled()?;
     while let Some(unusable) = task.fork_point.take_if(|point| !runner.can_fork_after(point.step)) {
         task.fork_point.clone_from(&unusable.previous);
     }
     let permit = context.wait_for_capacity(task.fork_point.is_some())?;
+    // The permit has the branch's place in the order of `--jobs`, so the next branch may start now.
+    drop(start_guard);
     // The test is aborted while this branch still has its turn, so that the next branch does not start.
     run_with_permit(runner, task, &permit).inspect_err(|error| context.job.abort(error.clone()))
 }

@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use store_builder::internal_error;
 use store_core::{Error, Result};
 
@@ -11,7 +11,12 @@ use store_core::{Error, Result};
 pub(super) struct TaskQueue<T> {
     state: Mutex<TaskQueueState<T>>,
     changed: Condvar,
+    start_lock: Mutex<()>,
 }
+
+/// Keeps the other workers from taking a task until this is dropped. So what each task does while it has
+/// this guard happens in the order in which the queue hands the tasks out.
+pub(super) type StartGuard<'a> = MutexGuard<'a, ()>;
 
 #[derive(Default)]
 struct TaskQueueState<T> {
@@ -33,20 +38,19 @@ impl<T> TaskQueue<T> {
 
     /// Runs tasks on the calling thread until all tasks are done. If a task fails or panics,
     /// `on_error` is called, and no worker starts another task.
-    pub(super) fn work(&self, run: impl Fn(T) -> Result<()>, on_error: impl Fn(Error)) {
-        let mut state = self.state.lock();
-        while !state.has_failed && state.running_count + state.waiting.len() > 0 {
-            let Some(task) = state.waiting.pop() else {
-                self.changed.wait(&mut state);
-                continue;
-            };
-            state.running_count += 1;
-            drop(state);
+    pub(super) fn work(
+        &self,
+        run: impl Fn(T, StartGuard<'_>) -> Result<()>,
+        on_error: impl Fn(Error),
+    ) {
+        loop {
+            let start_guard = self.start_lock.lock();
+            let Some(task) = self.take_task() else { return };
             // The other workers wait until this task is counted as ended, so a panic must not skip
             // that.
-            let result = panic::catch_unwind(AssertUnwindSafe(|| run(task)));
+            let result = panic::catch_unwind(AssertUnwindSafe(|| run(task, start_guard)));
             let result = result.unwrap_or_else(|_| Err(internal_error()));
-            state = self.state.lock();
+            let mut state = self.state.lock();
             state.running_count -= 1;
             if let Err(error) = result {
                 state.has_failed = true;
@@ -54,6 +58,19 @@ impl<T> TaskQueue<T> {
             }
             self.changed.notify_all();
         }
+    }
+
+    /// Waits for a task, and counts it as running. Returns `None` if no further task is going to run.
+    fn take_task(&self) -> Option<T> {
+        let mut state = self.state.lock();
+        while !state.has_failed && state.running_count + state.waiting.len() > 0 {
+            if let Some(task) = state.waiting.pop() {
+                state.running_count += 1;
+                return Some(task);
+            }
+            self.changed.wait(&mut state);
+        }
+        None
     }
 }
 
@@ -73,7 +90,7 @@ mod tests {
         queue.add("old");
         queue.add("parent");
         let order = Mutex::new(Vec::new());
-        let run = |task| {
+        let run = |task, _: StartGuard<'_>| {
             order.lock().push(task);
             if task == "parent" {
                 queue.add("child");
@@ -95,7 +112,8 @@ mod tests {
             let errors = errors.clone();
             let end_sender = end_sender.clone();
             thread::spawn(move || {
-                queue.work(|()| panic!("on purpose"), |error| errors.lock().push(error.category));
+                queue
+                    .work(|(), _| panic!("on purpose"), |error| errors.lock().push(error.category));
                 end_sender.send(()).unwrap();
             });
         }
