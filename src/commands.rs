@@ -120,7 +120,7 @@ impl StoreCommand {
             || GlobalSettings::load(flags).map(|loaded| loaded.without_eviction_if(!may_evict));
         match self {
             Self::Vm(arguments) => vm::run(&arguments, &settings()?),
-            Self::Init(arguments) => init::run(&arguments),
+            Self::Init(arguments) => init::run(&arguments, &settings()?),
             Self::Build(arguments) => build::run(&arguments, settings()?),
             Self::Run(arguments) => run::run(&arguments, settings()?),
             Self::Converge(arguments) => converge::run(&arguments, settings()?),

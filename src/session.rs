@@ -180,6 +180,8 @@ impl HostServices for Session {
                 mirrors: self.settings.mirrors.clone(),
                 archive: self.settings.archive.clone(),
                 keyring: self.settings.keyring.clone(),
+                registry_mirror: self.settings.registry_mirror.clone(),
+                image_builder: self.settings.image_builder,
                 lock_file: self.lock_file(),
                 locked: self.settings.locked,
                 offline: self.settings.offline,

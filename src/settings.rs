@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use store_builder::BuildLimits;
 use store_core::{Error, Result, Store, files};
+use store_packages::ImageBuilder;
 use store_remote::{DefaultKey, PublicKey, SecretKey};
 
 use crate::flags::amounts::ByteSize;
@@ -33,6 +34,12 @@ pub(crate) struct GlobalFlags {
     /// The keyring with which to verify package lists [env: STORE_KEYRING] [default: Debian's keys]
     #[arg(long, global = true, value_name = "FILE")]
     keyring: Option<PathBuf>,
+    /// A registry to ask for every container image, in place of the one in the image's name [env: STORE_REGISTRY_MIRROR]
+    #[arg(long, global = true, value_name = "URL")]
+    registry_mirror: Option<String>,
+    /// docker, podman or buildah: the program that builds the images of Compose services, outside the sandbox [env: STORE_IMAGE_BUILDER]
+    #[arg(long, global = true, value_name = "PROGRAM")]
+    image_builder: Option<ImageBuilder>,
     /// A binary cache to query before building or testing; may be repeated [env: STORE_SUBSTITUTERS]
     #[arg(long = "substituter", alias = "substituters", global = true, value_name = "URL")]
     substituters: Vec<String>,
@@ -63,6 +70,8 @@ pub(crate) struct GlobalSettings {
     /// The base URL of Debian's snapshot service, or `None` if the user has turned it off.
     pub archive: Option<String>,
     pub keyring: Option<PathBuf>,
+    pub registry_mirror: Option<String>,
+    pub image_builder: Option<ImageBuilder>,
     /// The URLs of the binary caches to download from.
     pub substituters: Vec<String>,
     trusted_keys: Vec<String>,
@@ -110,6 +119,16 @@ impl GlobalSettings {
             mirrors: list_setting(flags.mirrors, "STORE_MIRRORS", config.mirrors),
             archive: Some(archive.trim().to_owned()).filter(|url| !url.is_empty()),
             keyring,
+            registry_mirror: flags
+                .registry_mirror
+                .or(env::var("STORE_REGISTRY_MIRROR").ok().filter(|url| !url.is_empty()))
+                .or(config.registry_mirror)
+                .map(|url| url.trim().to_owned())
+                .filter(|url| !url.is_empty()),
+            image_builder: flags
+                .image_builder
+                .or(parse_variable("STORE_IMAGE_BUILDER")?)
+                .or(config.image_builder),
             substituters: list_setting(
                 escape_file_urls(flags.substituters),
                 "STORE_SUBSTITUTERS",
@@ -212,6 +231,8 @@ struct ConfigFile {
     mirrors: Vec<String>,
     archive: Option<String>,
     keyring: Option<PathBuf>,
+    registry_mirror: Option<String>,
+    image_builder: Option<ImageBuilder>,
     substituters: Vec<String>,
     trusted_keys: Vec<String>,
     secret_key: Option<PathBuf>,

@@ -90,6 +90,7 @@ impl MachineHarness {
             job,
             settings,
             selected_cases: None,
+            line_locator: None,
             backends,
             name,
             label: name.to_owned(),
@@ -123,6 +124,7 @@ impl Builtin for VmTestBuiltin {
             self.harness.create_context(job, &script_text, ChangeTracking::Disabled, build_tree)?;
         context.python_client = Some(job.store.real_path(&python::compile_client(job)?));
         context.selected_cases = self.selection.cases.get(job.path);
+        context.line_locator = self.selection.line_locators.get(job.path);
         if let Some(label) = self.selection.labels.get(job.path) {
             context.label.clone_from(label);
         }

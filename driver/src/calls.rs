@@ -143,6 +143,7 @@ fn run_action(call: &MachineCall<'_>, action: MachineAction) -> CallResult {
         Action::ForwardPort { host_port, port, address } => {
             streams::forward_port(call, host_port, port, address)
         }
+        Action::HostPort { port } => streams::host_port(call, port),
         Action::Connect { port, address } => streams::connect(call, port, address.as_deref()),
 
         Action::Functions(listing) => binaries::list_functions(call, &listing),

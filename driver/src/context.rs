@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use store_builder::BuildJob;
-use store_core::{Error, Result};
+use store_core::{Error, IgnoredFilesTable, Result, StorePath};
 use store_sandbox::Mount;
 use store_vmimage::{CacheKey, Manifest, Snapshot, SnapshotWriter};
 
@@ -22,7 +22,8 @@ use crate::binaries::MachineBinaries;
 use crate::capacity::{self, BranchPermit, ForkHistory, MemoryForecast};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
-use crate::settings::TestSettings;
+use crate::report::ScriptFailure;
+use crate::settings::{LineLocator, TestSettings};
 use crate::stopwatch::Stopwatch;
 
 /// One test that is being run.
@@ -32,6 +33,8 @@ pub(crate) struct TestContext<'a> {
     pub settings: &'a TestSettings,
     /// The names of the cases to run, or `None` to run all of them.
     pub selected_cases: Option<&'a BTreeSet<String>>,
+    /// Finds the lines of the test's Python in the user's files. It is `None` if those files are not known.
+    pub line_locator: Option<&'a LineLocator>,
     pub backends: Backends,
     pub name: &'a str,
     /// The prefix of the lines that the test prints.
@@ -97,11 +100,22 @@ impl TestContext<'_> {
         kind: &str,
         key: Option<&CacheKey>,
     ) -> Result<Snapshot> {
-        let snapshot = writer.finish(kind, key)?;
-        if key.is_some() {
-            self.job.add_related_object(&snapshot.path);
+        let snapshot = writer.finish(kind)?;
+        // A kernel snapshot is taken before the machine has seen anything of its test.
+        if kind != "kernel" {
+            self.protect_private_data(&snapshot.path)?;
+        }
+        if let Some(key) = key {
+            self.job.cache_object(&key.path(), &snapshot.path)?;
         }
         Ok(snapshot)
+    }
+
+    /// If the test has private inputs, such as a Compose file's secrets, keeps `store push` from uploading
+    /// `object`, which this run has made.
+    pub(crate) fn protect_private_data(&self, object: &StorePath) -> Result<()> {
+        IgnoredFilesTable::new(self.job.store)
+            .inherit_marker(object, &self.job.derivation.input_sources)
     }
 
     /// Returns the cache key of [`Self::prepared_network`].
@@ -174,6 +188,21 @@ impl TestContext<'_> {
     /// Shows the user a line that concerns the whole test.
     pub(crate) fn show(&self, line: &str) {
         self.job.progress.note(&format!("{}> {line}", self.label));
+    }
+
+    /// Returns where a line of the test's Python is written, as "FILE:LINE". `line` is counted from 1, through
+    /// all steps up to `step`. `case` is the case that runs the line, if that is known.
+    pub(crate) fn locate_line(
+        &self,
+        case: Option<usize>,
+        step: usize,
+        line: usize,
+    ) -> Option<String> {
+        let mut position = ScriptFailure::at_line(&self.tree.texts_up_to(step), Some(line));
+        if position.line_in_step != Some(line) {
+            position.case = Some(self.tree.cases[case?].name.clone());
+        }
+        self.line_locator?(&position)
     }
 
     /// Whether a flag in the derivation's attribute `scriptOptions` is set, such as "ocr".

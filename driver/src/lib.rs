@@ -64,7 +64,7 @@ pub use python::python_client_files;
 pub use report::{
     CaseResult, CombinedReport, Flakiness, RepeatCounts, ScriptFailure, TestOutcome, TestReport,
 };
-pub use settings::{ForkServerSettings, TestSelection, TestSettings};
+pub use settings::{ForkServerSettings, LineLocator, TestSelection, TestSettings};
 pub use store_agent::tracking::glob_matches;
 pub use store_machine::{
     Accelerator, Trial, container_host, describe_containers, open_kvm, renew_kvm_verdict,

@@ -8,8 +8,11 @@
 mod boot_recording;
 mod counters;
 mod echo;
+mod job;
 mod journal;
 mod machine;
+mod merged;
+mod services;
 mod transcript;
 
 use std::fs::File;
@@ -25,6 +28,7 @@ use store_core::{Context, Result, files};
 pub(crate) use self::boot_recording::BootMessage;
 pub(crate) use self::echo::OutputEcho;
 pub(crate) use self::machine::{MachineLog, SavedMachineLog};
+pub(crate) use self::merged::{MERGED_LOG_FILE, MergedLog};
 
 /// How much of the end of an output is kept in memory, to be quoted in error messages.
 const TAIL_BYTES: usize = 16 << 10;

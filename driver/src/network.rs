@@ -12,6 +12,7 @@
 //! | [`watchdog`] | Waits, and ends all waits when a machine crashes or the time is up |
 //! | [`agent`] | Sends requests to a machine's agent |
 //! | [`power`], `boot` | Start and stop a machine |
+//! | [`jobs`] | Lets a background program wait for one on another machine |
 //! | [`snapshot`] | Saves and restores the whole network |
 //! | [`measurements`] | Fetches coverage counters and the hits of the script's breakpoints from a machine |
 //! | [`reporting`], [`diagnosis`] | Say what has happened, and why a test may have failed |
@@ -19,6 +20,7 @@
 pub(crate) mod agent;
 mod boot;
 pub(crate) mod diagnosis;
+pub(crate) mod jobs;
 pub(crate) mod measurements;
 pub(crate) mod power;
 pub(crate) mod reporting;
@@ -39,7 +41,7 @@ use crate::capacity::BranchPermit;
 use crate::change_signal::ChangeSignal;
 use crate::clock::NetworkClock;
 use crate::context::TestContext;
-use crate::logs::{BranchLog, MachineLog};
+use crate::logs::{BranchLog, MachineLog, MergedLog};
 use crate::node::NetworkNode;
 use crate::port_forwarding::PortForwards;
 use crate::report::CAPTURES_DIRECTORY;
@@ -78,6 +80,7 @@ impl<'a> TestNetwork<'a> {
             let changes = changes.clone();
             move || changes.notify()
         });
+        let merged_log = Arc::new(MergedLog::new(log, clock.clone())?);
         let mut nodes = Vec::new();
         for (machine_id, manifest) in context.manifests.iter().enumerate() {
             for interface in &manifest.setup.interfaces {
@@ -86,10 +89,10 @@ impl<'a> TestNetwork<'a> {
                 }
             }
             let machine_log =
-                MachineLog::new(log, &manifest.name, &manifest.jobs, clock.clone(), &changes)?;
+                MachineLog::new(log, &manifest.name, &manifest.jobs, &merged_log, &changes)?;
             nodes.push(Arc::new(NetworkNode::new(machine_id, manifest.clone(), machine_log)));
         }
-        let timeline = Arc::new(Timeline::new(log));
+        let timeline = Arc::new(Timeline::new(log, merged_log));
         Ok(Self {
             context,
             log,

@@ -3,10 +3,12 @@
 //! A [`NetworkNode`] exists for as long as its network does, whether the machine is on or off. Each
 //! boot gives it a new [`Machine`], which is the running virtual machine or container.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
+use store_agent::{AgentCommand, Dependency, JobId, JobProgress};
 use store_core::{Error, ErrorCategory, Result};
 use store_machine::{Disks, Machine, MachineId, StopReason};
 use store_vmimage::Manifest;
@@ -52,6 +54,9 @@ pub(crate) struct NetworkNodeState {
     /// The index of the extra disk from which the machine boots, or `None` if it boots normally,
     /// from the store.
     pub boot_disk: Option<usize>,
+    /// What the running machine has been told by [`relay_progress`].
+    #[serde(skip)]
+    pub relayed_progress: HashMap<JobId, JobProgress>,
 }
 
 impl NetworkNode {
@@ -107,11 +112,12 @@ impl NetworkNode {
         self.end_measurements();
     }
 
-    /// Updates the state if the machine has stopped. Fails if it has crashed, or if a sanitizer has
-    /// reported a bug. It is not an error here if the machine has switched itself off.
+    /// Updates the state if the machine has stopped. Fails if it has crashed, if a oneshot job has
+    /// failed, or if a sanitizer has reported a bug. It is not an error here if the machine has switched itself off.
     /// [`Self::check_expected_stop`] reports that.
     pub(crate) fn check_health(&self, log: &BranchLog) -> Result<()> {
         self.log.check_sanitizers()?;
+        self.log.check_oneshot_jobs()?;
         let mut state = self.state();
         let Some(machine) = &state.machine else { return Ok(()) };
         let end = match machine.ended() {
@@ -187,6 +193,38 @@ impl NetworkNode {
 
     fn stop_error(&self, cause: &str) -> Error {
         Error::failure(format!("{} stopped: {cause}{}", self.name(), self.log.quote_console()))
+    }
+}
+
+/// Tells each running machine about any change in the other machines' jobs that its own jobs wait for. A
+/// job is a background program from a machine's option `jobs`.
+pub(crate) fn relay_progress(nodes: &[Arc<NetworkNode>]) {
+    for node in nodes {
+        for dependency in node.manifest.setup.jobs.iter().flat_map(|job| &job.after) {
+            let Dependency::Job { id, .. } = dependency else { continue };
+            let Some(owner) = nodes.iter().find(|other| Some(other.name()) == id.node.as_deref())
+            else {
+                continue;
+            };
+            // The lock is taken while the machine boots or is being saved. A later call then tries again.
+            let Some(_power_lock) = node.power_lock.try_lock() else { break };
+            let progress = match owner.log.job_progress(&id.job) {
+                _ if !owner.is_on() => JobProgress::Idle,
+                // The texts change often, and do not matter to the waiting job.
+                JobProgress::Waiting(_) => JobProgress::Idle,
+                JobProgress::Started(_) => JobProgress::Started(String::new()),
+                progress => progress,
+            };
+            let mut state = node.state();
+            let Some(machine) = state.machine.clone() else { break };
+            if state.relayed_progress.insert(id.clone(), progress.clone()).as_ref()
+                != Some(&progress)
+            {
+                machine
+                    .agent()
+                    .send_without_reply(AgentCommand::SetRemoteProgress(id.clone(), progress));
+            }
+        }
     }
 }
 

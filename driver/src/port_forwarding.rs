@@ -75,6 +75,15 @@ impl PortForwards {
         Ok(address.port())
     }
 
+    /// Returns the host's port that leads to a port of a machine, if that is forwarded.
+    pub(crate) fn find(&self, machine_id: MachineId, guest_port: u16) -> Option<u16> {
+        let ports = self.0.lock();
+        let port = ports
+            .iter()
+            .find(|port| port.machine_id == machine_id && port.requested.guest == guest_port)?;
+        Some(port.listener.local_addr().ok()?.port())
+    }
+
     /// Returns each forwarding as it was requested, with the index of its machine.
     pub(crate) fn list(&self) -> Vec<(MachineId, PortForward)> {
         self.0.lock().iter().map(|port| (port.machine_id, port.requested.clone())).collect()

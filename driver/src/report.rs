@@ -129,8 +129,7 @@ pub struct ScriptFailure {
     /// The source code on that line.
     #[serde(rename = "text")]
     pub source_line: Option<String>,
-    /// The position of that line in the user's files. The `store` command adds it after the test has
-    /// run, so the report in a test's result lacks it.
+    /// The position of that line in the user's files, as "FILE:LINE", if that is known.
     #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
     pub location: Option<String>,
 }
@@ -158,6 +157,9 @@ pub(crate) struct CallRecord {
     pub subject: String,
     /// The line of the script that made the call.
     pub line: Option<usize>,
+    /// Where that line was in the user's files when the test ran, as "FILE:LINE".
+    #[serde(rename = "place", default)]
+    pub location: Option<String>,
     /// When the call started, in seconds since the start of the test.
     pub start: f64,
     pub seconds: f64,
@@ -347,12 +349,28 @@ impl InterfaceRecord {
 }
 
 impl ScriptFailure {
+    /// Creates a failure without a message. `line` is counted from 1, through all of the steps `texts`.
+    pub(crate) fn at_line(texts: &[impl AsRef<str>], line: Option<usize>) -> Self {
+        let mut failure = Self { line, ..Self::default() };
+        let mut numbered_lines = texts.iter().flat_map(|text| (1..).zip(text.as_ref().split('\n')));
+        if let Some(line @ 1..) = line
+            && let Some((line_in_step, text)) = numbered_lines.nth(line - 1)
+        {
+            failure.line_in_step = Some(line_in_step);
+            failure.source_line = Some(text.trim().to_owned());
+        }
+        failure
+    }
+
     /// Returns the message, followed by the line of the script that failed if that line is known.
     pub(crate) fn message_with_line(&self) -> String {
-        if let (Some(line), Some(source_line)) = (self.line, &self.source_line) {
-            format!("{}\nat line {line} of the script: {source_line}", self.message)
-        } else {
-            self.message.clone()
+        let Self { message, location, line, source_line, .. } = self;
+        match (location, line, source_line) {
+            (Some(location), _, Some(text)) => format!("{message}\nat {location}: {text}"),
+            (None, Some(line), Some(text)) => {
+                format!("{message}\nat line {line} of the script: {text}")
+            }
+            _ => message.clone(),
         }
     }
 }

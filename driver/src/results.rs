@@ -73,16 +73,8 @@ impl StepFailure {
     /// `line` is the failing line of the script. It is counted from 1, through all steps up to
     /// `step`.
     pub(crate) fn new(tree: &CaseTree, step: usize, error: Error, line: Option<usize>) -> Self {
-        let mut details =
-            ScriptFailure { message: error.message.clone(), line, ..ScriptFailure::default() };
-        let texts = tree.texts_up_to(step);
-        let mut numbered_lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
-        if let Some(line @ 1..) = line
-            && let Some((line_in_step, text)) = numbered_lines.nth(line - 1)
-        {
-            details.line_in_step = Some(line_in_step);
-            details.source_line = Some(text.trim().to_owned());
-        }
+        let position = ScriptFailure::at_line(&tree.texts_up_to(step), line);
+        let details = ScriptFailure { message: error.message.clone(), ..position };
         Self { error, details, step, is_step_to_blame: true, fork_point: None }
     }
 
@@ -126,6 +118,8 @@ impl<'a> ResultCollector<'a> {
                 if *step != SETUP_STEP {
                     details.case = Some(case.name.clone());
                 }
+                let locate = |line| self.context.locate_line(Some(run.case), *step, line);
+                details.location = details.line.and_then(locate);
             }
             self.add_run(run.case, output, failure, is_skipped)?;
         }
@@ -144,6 +138,14 @@ impl<'a> ResultCollector<'a> {
         let mut report = output.report.clone();
         report.name = format!("{}/{}", context.name, context.tree.cases[case].name);
         report.resumed_after.clone_from(&output.resumed_after);
+        let last_step = context.tree.cases[case].last_step;
+        // A loop makes many calls from one line.
+        let mut locations = BTreeMap::new();
+        for call in &mut report.calls {
+            let Some(line) = call.line else { continue };
+            let locate = || context.locate_line(Some(case), last_step, line);
+            call.location = locations.entry(line).or_insert_with(locate).clone();
+        }
         report.passed = has_passed;
         report.failure = failure.as_ref().map(|failure| failure.details.clone());
         if has_passed {

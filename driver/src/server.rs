@@ -24,6 +24,7 @@ use store_agent::TerminalSize;
 use store_core::{Error, ErrorCategory, Result};
 
 use crate::calls::{self, CallContext, CallError, CallInput, CallResult, OpenCall};
+use crate::case_tree::SETUP_STEP;
 use crate::network::{TestNetwork, diagnosis, measurements, power, reporting};
 use crate::protocol::call::{
     FlowCall, InvalidCall, ScriptCall, ScriptException, SessionCall, unknown_call_message,
@@ -324,7 +325,12 @@ impl CallServer<'_> {
             SessionCall::ShowConsoles { shown } => {
                 network.log.shows_consoles.store(shown, Ordering::Relaxed);
             }
-            SessionCall::Explain { message } => {
+            SessionCall::Explain { mut message, failed_line } => {
+                if let Some(line) = failed_line {
+                    let location = network.context.locate_line(None, SETUP_STEP, line);
+                    let location = location.unwrap_or(format!("line {line} of the script"));
+                    message = format!("{location} failed: {message}");
+                }
                 // A prompt follows, at which the machines should run freely and without a time
                 // limit.
                 network.watchdog.clear_failure_and_timeouts();

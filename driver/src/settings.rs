@@ -15,6 +15,8 @@ use serde::{Deserialize, Serialize};
 use store_core::{Error, Result, StorePath};
 use store_machine::Accelerator;
 
+use crate::report::ScriptFailure;
+
 /// The options that apply to all tests of one command.
 #[derive(Clone, Default)]
 pub struct TestSettings {
@@ -40,9 +42,9 @@ pub struct TestSettings {
     pub jobs: usize,
 }
 
-/// The choices that a command makes for individual tests. Both maps are keyed by the path of the
+/// The choices that a command makes for individual tests. Each map is keyed by the path of the
 /// test's derivation. The default runs every case of every test.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct TestSelection {
     /// The names of the cases to run, for the tests of which only some cases are to run. The result
     /// of such a test is not cached as a whole. A test whose cases are all selected should
@@ -50,7 +52,12 @@ pub struct TestSelection {
     pub cases: HashMap<StorePath, BTreeSet<String>>,
     /// The prefix of a test's lines of output, if it is to differ from the test's own name.
     pub labels: HashMap<StorePath, String>,
+    /// Tells the report of a test where in the spec its script is written.
+    pub line_locators: HashMap<StorePath, LineLocator>,
 }
+
+/// Returns the `FILE:LINE` of the spec that holds the line of the script at which a test failed.
+pub type LineLocator = Arc<dyn Fn(&ScriptFailure) -> Option<String> + Send + Sync>;
 
 /// The options of `store forks`, which gives each client of a socket its own copy of a network.
 pub struct ForkServerSettings {

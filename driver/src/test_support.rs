@@ -53,6 +53,13 @@ impl Progress for ShownLines {
 }
 
 impl CapturedLog {
+    /// Returns a merged log whose clock stands still at midnight.
+    pub(crate) fn merged_log(&self) -> Arc<crate::logs::MergedLog> {
+        let clock = Arc::new(crate::clock::NetworkClock::from_host());
+        clock.stop_at(std::time::Duration::ZERO);
+        Arc::new(crate::logs::MergedLog::new(&self.log, clock).unwrap())
+    }
+
     pub(crate) fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         let shown = Arc::new(ShownLines::default());

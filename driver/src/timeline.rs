@@ -8,13 +8,14 @@
 //! breakpoints that the script has set. It also keeps the time that counts towards a case's
 //! timeout.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
-use crate::logs::{BranchLog, abbreviate};
+use crate::logs::{BranchLog, MergedLog, abbreviate};
 use crate::report::{CallRecord, SUBTEST_CALL, SubtestResult, TestOutcome, WatchEventRecord};
 
 /// After this many entries, only failed calls are recorded, up to twice this number.
@@ -24,9 +25,13 @@ const MAX_WATCH_EVENTS: usize = 5000;
 /// A longer subject of a call, such as a command, is cut off.
 const MAX_SUBJECT_CHARACTERS: usize = 4096;
 
+/// The source of the script's calls in the merged log. No machine can have this name.
+const SCRIPT_SOURCE: &str = "(script)";
+
 /// The timeline of one branch. Its methods may be called from any thread.
 pub(crate) struct Timeline<'a> {
     log: &'a BranchLog,
+    merged_log: Arc<MergedLog>,
     state: Mutex<TimelineState>,
 }
 
@@ -47,10 +52,10 @@ pub(crate) struct TimelineRecord {
 }
 
 impl<'a> Timeline<'a> {
-    pub(crate) fn new(log: &'a BranchLog) -> Self {
+    pub(crate) fn new(log: &'a BranchLog, merged_log: Arc<MergedLog>) -> Self {
         let state =
             TimelineState { record: TimelineRecord::default(), elapsed_as_of: Instant::now() };
-        Self { log, state: Mutex::new(state) }
+        Self { log, merged_log, state: Mutex::new(state) }
     }
 
     /// Shows the user that a call has begun, and returns its entry, which is to be passed to
@@ -63,12 +68,15 @@ impl<'a> Timeline<'a> {
         line: Option<usize>,
     ) -> CallRecord {
         let separator = if machine.is_empty() { "" } else { ": " };
-        self.log.show(format!("{machine}{separator}{call} {}", abbreviate(subject)).trim_end());
+        let text = format!("{machine}{separator}{call} {}", abbreviate(subject));
+        self.log.show(text.trim_end());
+        self.merged_log.add(SCRIPT_SOURCE, text.trim_end());
         CallRecord {
             machine: machine.to_owned(),
             call: call.to_owned(),
             subject: subject.chars().take(MAX_SUBJECT_CHARACTERS).collect(),
             line,
+            location: None,
             start: self.elapsed().as_secs_f64(),
             seconds: 0.0,
             passed: false,
@@ -79,6 +87,10 @@ impl<'a> Timeline<'a> {
     pub(crate) fn end(&self, mut entry: CallRecord, failure: Option<&str>) {
         entry.seconds = self.elapsed().as_secs_f64() - entry.start;
         entry.passed = failure.is_none();
+        if let Some(failure) = failure {
+            self.merged_log
+                .add(SCRIPT_SOURCE, &format!("{} failed: {}", entry.call, abbreviate(failure)));
+        }
         if entry.call == SUBTEST_CALL {
             self.add_subtests([SubtestResult {
                 suite: None,
@@ -169,7 +181,7 @@ mod tests {
     #[test]
     fn a_failed_subtest_is_recorded_but_only_an_imported_one_fails_the_step() {
         let captured = CapturedLog::new();
-        let timeline = Timeline::new(&captured.log);
+        let timeline = Timeline::new(&captured.log, captured.merged_log());
         let subtest = timeline.begin("", SUBTEST_CALL, "login", None);
         timeline.end(timeline.begin("client", "succeed", "false", Some(3)), Some("status 1"));
         timeline.end(subtest, Some("caught by the script"));

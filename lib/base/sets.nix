@@ -33,11 +33,14 @@ lib: rec {
   isDerivation = value: value.type or null == "derivation";
 
   # `locate name set fallback` returns the "FILE:LINE" at which the attribute `name` of `set` is
-  # defined, or `fallback` if the position is unknown. This function is not in nixpkgs.
+  # defined, or `fallback` if the position is unknown. If `fallback` is a line in one of the user's files, it is also
+  # preferred to a position in this library. This function is not in nixpkgs.
   locate =
     name: set: fallback:
     let
       position = builtins.unsafeGetAttrPos name set;
+      isInLibrary = location: builtins.match "/?<store>.*" location != null;
+      isUsersLine = builtins.isString fallback && !isInLibrary fallback && builtins.match ".*:[0-9]+" fallback != null;
     in
-    if position == null then fallback else "${position.file}:${toString position.line}";
+    if position == null || isInLibrary position.file && isUsersLine then fallback else "${position.file}:${toString position.line}";
 }

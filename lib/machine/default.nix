@@ -8,6 +8,7 @@
     ./environment.nix
     ./file-systems.nix
     ./firewall.nix
+    ./image.nix
     ./jobs.nix
     ./module-options.nix
     ./monitoring.nix

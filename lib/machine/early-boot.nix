@@ -104,7 +104,8 @@ let
     parameter:
     builtins.match "(rd\\.)?systemd\\.(unit|wants|run)=.*|rescue|emergency|single|[1-5sS]" parameter != null;
 in
-if !config.systemd.enable || lib.any changesBootTarget config.boot.kernelParams then
+# The units above are those of Debian's systemd, and a container image may have any other.
+if !config.systemd.enable || config.image != null || lib.any changesBootTarget config.boot.kernelParams then
   null
 else
   {

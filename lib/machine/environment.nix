@@ -50,15 +50,20 @@ in
   };
 
   config.environment = {
-    variables = lib.mapAttrs (_: lib.mkDefault) {
-      PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
-      HOME = "/root";
-      USER = "root";
-      LANG = "C.UTF-8";
-    };
-    etc."profile.d/store.sh".text = lib.concatLines (
-      lib.mapAttrsToList (name: value: "export ${lib.escapeShellArg "${name}=${value}"}") loginShellVariables
+    # A container image has its own variables; see image.nix.
+    variables = lib.mkIf (config.image == null) (
+      lib.mapAttrs (_: lib.mkDefault) {
+        PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
+        HOME = "/root";
+        USER = "root";
+        LANG = "C.UTF-8";
+      }
     );
+    etc."profile.d/store.sh" = lib.mkIf (config.image == null) {
+      text = lib.concatLines (
+        lib.mapAttrsToList (name: value: "export ${lib.escapeShellArg "${name}=${value}"}") loginShellVariables
+      );
+    };
     etc.localtime = lib.mkIf (config.time.timeZone != null) {
       source = "${pkgs.tzdata}/share/zoneinfo/${config.time.timeZone}";
     };

@@ -100,11 +100,12 @@ in
   };
 
   config = {
-    environment.systemPackages =
+    environment.systemPackages = lib.mkIf (config.image == null) (
       lib.optional (mounts != [ ] || plainFolders != [ ]) pkgs.mount
       ++ lib.concatMap (
         mount: lib.optional (toolsByType ? ${mount.fsType}) pkgs.${toolsByType.${mount.fsType}}
-      ) mounts;
+      ) mounts
+    );
     environment.etc.fstab = lib.mkIf (mounts != [ ]) { text = lib.concatLines (map fstabLine mounts); };
     boot.scripts = {
       "virtualisation.fileSystems (autoFormat)" = lib.mkIf (formatCommands != [ ]) {

@@ -90,9 +90,25 @@ let
         node.networking.primaryIPv6Address
       ];
     in
-    map (address: "${address} ${names}") (
-      if addresses == [ ] && nodeName == name then [ "127.0.1.1" ] else addresses
-    );
+    if node.networking.aliasesByVlan != null && node.virtualisation.vlans != [ ] then
+      serviceHostLines names node
+    else
+      map (address: "${address} ${names}") (if addresses == [ ] && nodeName == name then [ "127.0.1.1" ] else addresses);
+
+  # As in Docker, a Compose service is known only on the networks that it shares with this machine, and by its IPv4
+  # address on each. `names` are the names that the service has on all its networks.
+  serviceHostLines =
+    names: node:
+    let
+      line =
+        index: vlan:
+        let
+          inherit (lib.head node.networking.interfaces."eth${toString index}".ipv4.addresses) address;
+          aliases = node.networking.aliasesByVlan.${toString vlan} or [ ];
+        in
+        lib.optional (lib.elem vlan config.virtualisation.vlans) (toString ([ address names ] ++ aliases));
+    in
+    lib.concatLists (lib.imap1 line node.virtualisation.vlans);
 
   existingInterfaces = [ "lo" ] ++ lib.attrNames vlanByInterface ++ lib.attrNames networking.vlans;
   # An assertion's `where` is the "FILE:LINE" at which the user set the option.
@@ -117,6 +133,11 @@ in
         "The IPv6 address to which the machine's name resolves on all machines."
     );
     hosts = attrsOption (types.listOf types.str) "Additional entries for `/etc/hosts`, as a list of host names for each address.";
+    aliasesByVlan =
+      nullableOption (types.attrsOf (types.listOf types.str)) "For a Compose service, its further names on each virtual network."
+      // {
+        internal = true;
+      };
     extraHosts = linesOption "Additional lines for `/etc/hosts`.";
     nameservers = listOption types.str "The addresses of the DNS servers to put in `/etc/resolv.conf`.";
     search = listOption types.str "The search domains to put in `/etc/resolv.conf`.";

@@ -42,9 +42,11 @@ in
       // {
         "systemd-sysusers.service".enable = lib.mkDefault (declaresEtc "sysusers.d/");
       };
-    systemd.services.systemd-udev-trigger.serviceConfig.ExecStart =
-      lib.mkDefault "-udevadm trigger --action=add ${
+    # A container image need not have udev.
+    systemd.services.systemd-udev-trigger = lib.mkIf (config.image == null) {
+      serviceConfig.ExecStart = lib.mkDefault "-udevadm trigger --action=add ${
         toString (map (name: "--subsystem-match=${name}") udevSubsystems)
       }";
+    };
   };
 }

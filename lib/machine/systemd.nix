@@ -15,6 +15,7 @@ let
     needsSystemd
     nullableOption
     submoduleOf
+    withDefaultText
     ;
   inherit (config) systemd;
   inherit (config.services.getty) autologinUser;
@@ -95,7 +96,10 @@ in
 {
   options = {
     systemd = unitOptions "the system's service manager" { } // {
-      enable = boolOption true "Whether systemd is the machine's init. Without systemd, a small init from `store` runs the machine's `jobs`, and the machine boots several times as fast.";
+      enable = withDefaultText "`true`, or `false` on a machine with an `image`" (
+        boolOption (config.image == null)
+          "Whether systemd is the machine's init. Without systemd, a small init from `store` runs the machine's `jobs`, and the machine boots several times as fast. On a machine with an `image`, this boots the image's own systemd instead of its entrypoint."
+      );
       tmpfiles.rules = listOption types.str "Rules that create files and directories at boot, as lines for tmpfiles.d(5).";
       user = unitOptions "each user's service manager" { visible = "shallow"; };
     };
@@ -117,7 +121,7 @@ in
         ];
     }
     (lib.mkIf systemd.enable {
-      environment.systemPackages = [ systemdPackages ];
+      environment.systemPackages = lib.optional (config.image == null) systemdPackages;
       environment.etc =
         scriptsOf "system" systemd
         // scriptsOf "user" systemd.user

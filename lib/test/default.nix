@@ -43,8 +43,13 @@ let
         // lib.optionalAttrs (specSettings ? variants) { variantsLocation = evaluatedSpec.options.variants.where; }
       );
 
+  # The modules that define each machine. The spec's own modules extend those of a Compose service.
+  serviceDefinitions = lib.optionalAttrs (config.compose != null) (import ./compose.nix { inherit lib; } config.compose);
+  nodeDefinitions =
+    serviceDefinitions // lib.mapAttrs (name: definitions: serviceDefinitions.${name} or [ ] ++ definitions) config.nodes;
+
   # Returns the "FILE:LINE" of a node's first definition.
-  nodeLocation = name: (lib.head config.nodes.${name}).where;
+  nodeLocation = name: (lib.head nodeDefinitions.${name}).where;
 
   unknownOptionHint =
     path:
@@ -73,12 +78,12 @@ let
             ../machine
             { virtualisation.nodeNumber = lib.mkDefault number; }
           ];
-          definitions = config.defaults ++ config.nodes.${name};
+          definitions = config.defaults ++ nodeDefinitions.${name};
           specialArgs = { inherit name nodes pkgs; };
           hint = unknownOptionHint;
         }
       );
-  evaluatedNodes = lib.listToAttrs (lib.imap1 evaluateNode (lib.attrNames config.nodes));
+  evaluatedNodes = lib.listToAttrs (lib.imap1 evaluateNode (lib.attrNames nodeDefinitions));
   # Older NixOS tests write `nodes.NAME.config.OPTION` for `nodes.NAME.OPTION`, so both forms work.
   nodes = lib.mapAttrs (_: node: node.unchecked // { config = node.unchecked; }) evaluatedNodes;
 
@@ -139,6 +144,7 @@ let
         pkgs
         debian
         name
+        nodes
         substitutes
         kernelParts
         ;

@@ -8,6 +8,8 @@
   name,
   config,
   options,
+  # The configuration of each machine of the test, by name.
+  nodes,
   # The "FILE:LINE" at which the machine is defined under `nodes`, for error messages.
   where,
   # The store paths that the test script mentions, as one string. The script may run them on any machine.
@@ -27,7 +29,7 @@
   kernelParts,
 }:
 let
-  inherit (config) boot environment virtualisation;
+  inherit (config) boot environment fromImage virtualisation;
   inherit (import ../modules/option-helpers.nix) formatSetting needsGuest;
 
   # A location inside this Nix library, whose paths start with `<store>`, would not help the user, so
@@ -45,7 +47,8 @@ let
   # This cannot be the default of `virtualisation.graphics`. The script may read any option, so an
   # option that depended on the script's text would be an infinite recursion.
   graphics =
-    isGuest && (if virtualisation.graphics == null then screenCalls != [ ] else virtualisation.graphics);
+    isGuest
+    && (if virtualisation.graphics == null then screenCalls != [ ] && fromImage == null else virtualisation.graphics);
   # Whether the user has chosen a kernel or extra modules. An option's `where` is null unless it was set.
   hasOwnKernel = options.boot.kernelPackages.where != null || boot.extraModulePackages != [ ];
   kernel =
@@ -60,46 +63,16 @@ let
         modules = null;
       };
 
-  # A job is a background process from the option `jobs`. This appends the names of the jobs that are
-  # not yet in `sorted`, so that each follows the jobs in its `after`.
-  sortJobs =
-    sorted:
-    let
-      remaining = removeAttrs config.jobs sorted;
-      ready = lib.attrNames (lib.filterAttrs (_: job: lib.all (other: !remaining ? ${other}) job.after) remaining);
-    in
-    if remaining == { } then
-      sorted
-    else if ready == [ ] then
-      throwAt options.jobs.where "these jobs wait for each other: ${toString (lib.attrNames remaining)}"
-    else
-      sortJobs (sorted ++ ready);
-  jobNames = sortJobs [ ];
-
-  describeJob =
-    name:
-    let
-      inherit (config.jobs.${name})
-        exec
-        user
-        environment
-        restart
-        ;
-    in
-    {
-      inherit name user restart;
-      command =
-        if lib.isString exec then
-          [
-            "/bin/bash"
-            "-c"
-            "--"
-            exec
-          ]
-        else
-          exec;
-      environment = valuesToStrings environment;
-    };
+  jobs = import ./jobs.nix {
+    inherit
+      lib
+      name
+      config
+      options
+      nodes
+      throwAt
+      ;
+  };
 
   # Returns a sysctl's path below /proc/sys. As in sysctl(8), a key whose first separator is a slash
   # is a path already. In any other key, dots and slashes swap their meanings.
@@ -126,7 +99,10 @@ let
         pkgs.login
       ]
     );
-    environment = valuesToStrings environment.variables;
+    environment = {
+      variables = valuesToStrings environment.variables;
+      image = if fromImage == null then null else { inherit (fromImage) directory tools; };
+    };
     setup =
       import ./accounts.nix { inherit lib config; }
       // import ./interfaces.nix { inherit lib config; }
@@ -145,7 +121,8 @@ let
         );
         # Boot scripts run in the order of their names. A leading "~" only serves to sort a script last.
         scripts = lib.mapAttrsToList (name: script: script // { name = lib.removePrefix "~" name; }) boot.scripts;
-        jobs = lib.optionals (!config.systemd.enable) (map describeJob jobNames);
+        volumes = fromImage.mounts or [ ];
+        jobs = jobs.forAgent;
       };
   };
   installed = builtins.toJSON software + scriptInputs;
@@ -164,7 +141,13 @@ let
     ++ refuseCalls "no clock and no monitor of its own" hardwareCalls
     ++ refuseCalls "no kernel of its own" kernelCalls
   );
-  failedAssertion = lib.findFirst (check: !check.assertion) null (config.assertions ++ containerAssertions);
+  imageAssertions = lib.optional (fromImage != null) {
+    assertion = !graphics;
+    message = "a screen needs Debian's packages, and this machine runs a container image\nhint: set `virtualisation.graphics = false`";
+  };
+  failedAssertion = lib.findFirst (check: !check.assertion) null (
+    config.assertions ++ containerAssertions ++ imageAssertions
+  );
   showWarnings =
     value: lib.foldl' (value: warning: builtins.warn "${name}: ${warning}" value) value config.warnings;
   checkAssertions =
@@ -201,9 +184,13 @@ checkAssertions {
         }
       else
         null;
-    jobs = jobNames;
+    jobs = jobs.names;
+    # Naming these paths makes them inputs of the test, whose results `store push` then holds back.
+    private = fromImage.private or [ ];
     setup = software.setup // {
-      modprobe = lib.optionalString isGuest "${kernel.modules}/sbin/modprobe";
+      modprobe = lib.optionalString isGuest (
+        if fromImage == null then "${kernel.modules}/sbin/modprobe" else "${fromImage.tools}/modprobe"
+      );
       files = software.setup.files ++ files.forRepositories repositories;
     };
     hardware = {
@@ -226,13 +213,14 @@ checkAssertions {
       guest = forward.guest.port;
       address = if forward.guest.address == "" then null else forward.guest.address;
     }) virtualisation.forwardPorts;
-    # The root file system. It has every Debian package that the store paths in `contents` refer to.
-    root = debian.builtin "debian-root" (
-      {
-        name = "${name}-root";
-        contents = installed + toString substitutes;
-      }
-      // lib.optionalAttrs (config.debconf.selections != "") { inherit (config.debconf) selections; }
-    );
+    # Debian's root file system has every Debian package that the store paths in `contents` refer to.
+    root =
+      fromImage.root or (debian.builtin "debian-root" (
+        {
+          name = "${name}-root";
+          contents = installed + toString substitutes;
+        }
+        // lib.optionalAttrs (config.debconf.selections != "") { inherit (config.debconf) selections; }
+      ));
   };
 }

@@ -24,6 +24,18 @@ let
     types.path
     function
   ];
+  composeProject = submoduleOf {
+    files = requiredOption (types.addCheck (types.listOf types.path) (files: files != [ ])) "The Compose files. Each file overrides the files before it, as with `docker compose -f A -f B`.";
+    profiles = listOption types.str "The Compose profiles to enable.";
+    environment = attrsOption types.str "Values for the variables in the Compose files. They take precedence over the host's environment and over `.env`.";
+    findOverride = boolOption false "Whether to read the override file beside the first file too." // {
+      internal = true;
+    };
+  };
+  composeFile = file: {
+    files = [ file ];
+    findOverride = true;
+  };
   case = submoduleOf {
     steps = requiredOption (types.coercedTo step lib.toList (
       types.listOf step
@@ -35,6 +47,7 @@ in
   options = {
     name = option types.str "test" "The name of the test in reports.";
     nodes = attrsOption types.moduleDefinitions "The machines of the test, by name. Each value is a module, as in NixOS, that sets the machine's options.";
+    compose = nullableOption (types.coercedTo types.path composeFile composeProject) "A [Compose file](../guides/compose.md), each of whose services becomes a machine of the same name. With a single path, an override file such as `compose.override.yaml` is read too.";
     defaults = option types.moduleDefinitions { } "A module that is added to every machine in `nodes`.";
     testScript = nullableOption step "The [test script](../guides/scripts.md): a string of Python, a Python file, or a function from `{ nodes, ... }` to either. If the spec has neither `testScript` nor `cases`, `store vm` opens a Python prompt instead.";
     cases =

@@ -295,6 +295,8 @@ impl AgentClientState {
             Event::Finding(text) => return observer.finding(&text),
             Event::WatchUpdate(update) => return observer.watch_update(update),
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
+            Event::JobProgress { job, progress } => return observer.job_progress(&job, progress),
+            Event::ServiceLog { file, bytes } => return observer.service_log(&file, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };
         if let Some(call) = call {

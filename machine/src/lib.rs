@@ -147,6 +147,9 @@ pub trait Observer: Send + Sync {
     /// configuration declares and that the agent runs.
     fn job_output(&self, _job: &str, _bytes: &[u8]) {}
     fn job_ended(&self, _job: &str, _status: i32) {}
+    fn job_progress(&self, _job: &str, _progress: store_agent::JobProgress) {}
+    /// Receives the bytes that were appended to a log file, whose path is relative to `/var/log`.
+    fn service_log(&self, _file: &str, _bytes: &[u8]) {}
     /// Receives a piece of an encoded coverage dump. An empty piece ends the dump.
     fn coverage_chunk(&self, _chunk: &[u8]) {}
     /// Receives a sanitizer's report.

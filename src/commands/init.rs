@@ -1,5 +1,5 @@
 //! `store init` creates `default.nix` with an example spec (a Nix file that describes a test), for
-//! a new user to start from.
+//! a new user to start from. Beside a Compose file, the spec runs that file's services.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 
 use store_core::{Context, Error, ErrorCategory, files};
 use store_eval_host::library;
+use store_packages::ImageBuilder;
 
 use crate::error::Result;
+use crate::settings::GlobalSettings;
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -18,28 +20,64 @@ pub(crate) struct InitArguments {
     directory: Option<PathBuf>,
 }
 
-pub(crate) fn run(arguments: &InitArguments) -> Result {
+pub(crate) fn run(arguments: &InitArguments, settings: &GlobalSettings) -> Result {
     let directory = arguments.directory.clone().unwrap_or_default();
     let file = directory.join("default.nix");
+    let compose_file =
+        store_compose::DEFAULT_FILE_NAMES.into_iter().find(|name| directory.join(name).is_file());
+    let spec = compose_file.map_or(library::template().into(), library::compose_template);
     files::create_directory(&directory)
-        .and_then(|()| write_template(&file))
+        .and_then(|()| write_template(&file, &spec))
         .map_err(|error| error.with_category(ErrorCategory::Input))?;
     let command = match &arguments.directory {
         Some(directory) => format!("store vm {}", directory.display()),
         None => "store vm".into(),
     };
-    Ok(terminal::print(format!("wrote {}; run it with `{command}`", file.display()))?)
+    terminal::print(format!("wrote {}; run it with `{command}`", file.display()))?;
+    if let Some(name) = compose_file {
+        check_compose_file(&directory.join(name), settings)?;
+    }
+    Ok(())
+}
+
+/// Tells the user what else a Compose file needs before it can run.
+fn check_compose_file(file: &Path, settings: &GlobalSettings) -> Result {
+    let request = store_compose::Request {
+        files: vec![std::path::absolute(file).path_context("read", file)?],
+        find_override: true,
+        profiles: Vec::new(),
+        environment: [].into(),
+        process_variable: &|name| std::env::var(name).ok(),
+    };
+    match store_compose::load(&request) {
+        Ok(project) => {
+            let built = project.services.iter().filter(|(_, service)| service.build.is_some());
+            let names: Vec<_> = built.map(|(name, _)| name.as_str()).collect();
+            if !names.is_empty() && settings.image_builder.is_none() {
+                terminal::print(format!(
+                    "to build the image of {}, {}",
+                    names.join(", "),
+                    ImageBuilder::HINT
+                ))?;
+            }
+        }
+        Err(error) => {
+            let error = Error { hint: error.hint.clone(), ..Error::input(&error) };
+            terminal::eprint(&format!("warning: {error}"));
+        }
+    }
+    Ok(())
 }
 
 /// Writes the example spec, but never overwrites an existing file.
-fn write_template(path: &Path) -> store_core::Result<()> {
+fn write_template(path: &Path, spec: &str) -> store_core::Result<()> {
     match File::create_new(path) {
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
             Err(Error::input(format!("there is a {} already", path.display()))
                 .hint("name another directory: `store init DIR`"))
         }
-        file => file
-            .and_then(|mut file| file.write_all(library::template()))
-            .path_context("write", path),
+        file => {
+            file.and_then(|mut file| file.write_all(spec.as_bytes())).path_context("write", path)
+        }
     }
 }

@@ -196,11 +196,15 @@ fn run_groups(
     is_single_test: bool,
     cancellation: &CancellationToken,
 ) -> Result<Vec<RealiseReport>> {
+    let directory = store_eval_host::current_directory()?;
     let mut jobs = Vec::new();
     for group in groups {
         let targets: Vec<_> = group.tests().map(|test| test.derivation.clone()).collect();
         let mut options = group.session.build_options;
         let mut selection = group.selection.clone();
+        for test in group.tests() {
+            selection.line_locators.insert(test.derivation.clone(), test.line_locator(&directory));
+        }
         if !is_single_test {
             options.keep_going = true;
             selection

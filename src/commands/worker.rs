@@ -40,6 +40,8 @@ fn new_builder(store: &Arc<Store>, job: &WorkerRequest) -> store_core::Result<Bu
         mirrors: Vec::new(),
         archive: None,
         keyring: None,
+        registry_mirror: None,
+        image_builder: None,
         lock_file: PathBuf::new(),
         locked: true,
         offline: true,

@@ -66,8 +66,7 @@ impl<'a> TestResults<'a> {
                 ),
             };
 
-            // The stored report gives a failure's position within the Python code. Only the
-            // evaluation knows in which file, and at which line, that code is written.
+            // A report from a cluster gives a failure's position only within the Python code.
             let case_failures = report.cases.iter_mut().map(|case| &mut case.failure);
             for failure in case_failures.chain([&mut report.failure]).flatten() {
                 failure.location = test.locate_failure(failure).map(|location| {

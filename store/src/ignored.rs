@@ -5,7 +5,7 @@
 //! lists are not kept in the store's `cache/`, whose files may be lost. Each list is synced to the
 //! disk, and lasts as long as its source.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs;
 
@@ -13,6 +13,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::{IGNORED, parse_basename};
 use crate::{Context, Result, Store, StorePath, files};
+
+/// The name of the *private marker*. That small source stands in for private data which reaches a derivation in
+/// another way than as a source, such as a password from the environment. It counts as ignored by Git, and so
+/// does everything that is built from it.
+pub const PRIVATE_MARKER_NAME: &str = "store-private-marker";
 
 /// Maps each source in a store to its [`IgnoredFiles`], if it has any.
 pub struct IgnoredFilesTable<'a> {
@@ -72,6 +77,15 @@ impl<'a> IgnoredFilesTable<'a> {
         files::sync(&directory)
     }
 
+    /// Marks `object` as private if `inputs`, from which it was made, include the
+    /// [private marker](PRIVATE_MARKER_NAME).
+    pub fn inherit_marker(&self, object: &StorePath, inputs: &BTreeSet<StorePath>) -> Result<()> {
+        if inputs.iter().any(|input| input.name() == PRIVATE_MARKER_NAME) {
+            self.set(object, &IgnoredFiles::for_private_marker())?;
+        }
+        Ok(())
+    }
+
     /// Records that `source` contains no ignored files.
     pub fn clear(&self, source: &StorePath) -> Result<()> {
         files::remove(&self.store.path_in(IGNORED, source))
@@ -82,6 +96,11 @@ impl IgnoredFiles {
     /// Marks the whole source as ignored, because `error` prevented finding out what Git ignores.
     pub fn unknown(origin: OsString, error: String) -> Self {
         Self { origin, paths: vec![OsString::new()], error: Some(error) }
+    }
+
+    /// Returns the entry of the [private marker](PRIVATE_MARKER_NAME), and of the objects that inherit it.
+    pub fn for_private_marker() -> Self {
+        Self { origin: PRIVATE_MARKER_NAME.into(), paths: vec![OsString::new()], error: None }
     }
 
     /// Lists the first few paths, for a message.

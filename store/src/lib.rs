@@ -72,7 +72,7 @@ pub use gc::{
     GcSummary, Occasion, Shortage, SpaceHolders, count_added_bytes,
 };
 pub use hasher::Hasher;
-pub use ignored::{IgnoredFiles, IgnoredFilesTable};
+pub use ignored::{IgnoredFiles, IgnoredFilesTable, PRIVATE_MARKER_NAME};
 pub use nix_derivation::store_path::{STORE_DIR, build_ca_path, build_text_path, output_path_name};
 pub use nix_derivation::{
     CAHash, ContentAddressMethod, HashAlgorithm, NixHash, StorePath, hash_bytes, nixbase32,
@@ -82,7 +82,7 @@ pub use process_directory::ScratchDirectory;
 pub use record::ObjectInfo;
 pub use references::{ReferenceScanner, find_mentions};
 pub use repair::{LostObject, Repair};
-pub use rootfs::{FileAttributes, Rootfs, RootfsLayer};
+pub use rootfs::{FileAttributes, Rootfs, RootfsEntries, RootfsLayer};
 pub use source::{EntryFilter, FileListing, FileType, HashedFiles, hash_file};
 pub use store::Store;
 pub use text::TextObject;

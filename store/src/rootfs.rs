@@ -1,5 +1,5 @@
 //! The format in which a root file system is stored: a chain of layers. A root file system is the
-//! installed Debian packages that a build or a VM sees as `/`.
+//! installed Debian packages, or the container image, that a build or a machine sees as `/`.
 //!
 //! A layer is a store object with two entries. The directory `tree` contains the files that the
 //! layer adds or changes. The file `table` names the parent layer, and records what a store object
@@ -57,11 +57,16 @@ pub struct RootfsLayer {
 }
 
 /// The entries of a root file system by relative path. Each directory sorts before its children.
-type EntriesByPath = BTreeMap<BString, (EntryKind, FileAttributes)>;
+pub type RootfsEntries = BTreeMap<BString, (EntryKind, FileAttributes)>;
 
 impl Rootfs {
     /// Reads the layer at `path`, and merges it with all layers below it.
     pub fn load(store: &Store, path: &StorePath) -> Result<Self> {
+        Self::from_entries(&Self::load_entries(store, path)?)
+    }
+
+    /// Like [`Self::load`], but returns the entries by their paths.
+    pub fn load_entries(store: &Store, path: &StorePath) -> Result<RootfsEntries> {
         let mut layers = Vec::new();
         let mut next = Some(path.clone());
         while let Some(path) = next {
@@ -69,14 +74,14 @@ impl Rootfs {
             next = layer.parent.clone();
             layers.push((layer, store.tree(&path)?));
         }
-        let mut entries = EntriesByPath::new();
+        let mut entries = RootfsEntries::new();
         for (layer, object_tree) in layers.iter().rev() {
             layer.apply(object_tree, &mut entries);
         }
-        Self::from_entries(&entries)
+        Ok(entries)
     }
 
-    fn from_entries(entries: &EntriesByPath) -> Result<Self> {
+    fn from_entries(entries: &RootfsEntries) -> Result<Self> {
         let mut children: BTreeMap<&[u8], Vec<(BString, EntryKind)>> = BTreeMap::new();
         for (path, (kind, _)) in entries.iter().filter(|(path, _)| !path.is_empty()) {
             let (directory, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
@@ -93,14 +98,9 @@ impl Rootfs {
         Ok(Self { attributes: attributes.collect(), tree })
     }
 
-    fn entries_by_path(&self) -> EntriesByPath {
+    fn entries_by_path(&self) -> RootfsEntries {
         let entries = (0..self.tree.count()).zip(&self.attributes).map(|(position, attributes)| {
-            // A directory's entry holds the indices of its children. They shift whenever another
-            // file is added, so they must not count when two trees are compared.
-            let kind = match &self.tree.entry(position).kind {
-                EntryKind::Directory(_) => EntryKind::DIRECTORY,
-                kind => kind.clone(),
-            };
+            let kind = self.tree.entry(position).kind.without_children();
             (path_bytes(self.tree.path(position)), (kind, attributes.clone()))
         });
         entries.collect()
@@ -129,17 +129,33 @@ impl RootfsLayer {
         location: &Path,
     ) -> Result<()> {
         let before = parent.map(|(_, parent)| parent.entries_by_path()).unwrap_or_default();
-        let after = rootfs.entries_by_path();
+        let move_file = |path: &Path, _: &EntryKind, destination: &Path| {
+            fs::rename(location.join(path), destination).path_context("create", destination)
+        };
+        let parent = parent.map(|(path, _)| path.clone());
+        Self::write_entries(target, parent, &before, &rootfs.entries_by_path(), move_file)
+    }
+
+    /// Creates at `target` the layer that turns `before`, the entries of `parent`, into `after`. `create`
+    /// must create each file and symbolic link that the layer needs. It is called with the entry's path in
+    /// the root file system, its kind, and the place to create it at.
+    pub fn write_entries(
+        target: &Path,
+        parent: Option<StorePath>,
+        before: &RootfsEntries,
+        after: &RootfsEntries,
+        mut create: impl FnMut(&Path, &EntryKind, &Path) -> Result<()>,
+    ) -> Result<()> {
         // The layer contains each changed entry with all the directories above it.
         let mut needed = BTreeSet::from([Path::new("")]);
-        for (path, entry) in &after {
+        for (path, entry) in after {
             if before.get(path) != Some(entry) {
                 needed.extend(Path::new(OsStr::from_bytes(path)).ancestors());
             }
         }
         let mut layer = Self {
-            parent: parent.map(|(path, _)| path.clone()),
-            deleted: before.into_keys().filter(|path| !after.contains_key(path)).collect(),
+            parent,
+            deleted: before.keys().filter(|path| !after.contains_key(*path)).cloned().collect(),
             attributes: BTreeMap::new(),
         };
         for path in needed {
@@ -149,8 +165,7 @@ impl RootfsLayer {
             if kind.is_directory() {
                 files::create_directory(&destination)?;
             } else {
-                fs::rename(location.join(path), &destination)
-                    .path_context("create", &destination)?;
+                create(path, kind, &destination)?;
             }
             if *attributes != FileAttributes::default_for(kind) {
                 layer.attributes.insert(key, attributes.clone());
@@ -190,13 +205,13 @@ impl RootfsLayer {
                 _ => Vec::new(),
             })
         })?;
-        let mut entries = EntriesByPath::new();
+        let mut entries = RootfsEntries::new();
         self.apply(&object_tree, &mut entries);
         Rootfs::from_entries(&entries)
     }
 
     /// Applies this layer to `entries`. `object_tree` is the listing of the layer's store object.
-    fn apply(&self, object_tree: &Tree, entries: &mut EntriesByPath) {
+    fn apply(&self, object_tree: &Tree, entries: &mut RootfsEntries) {
         for path in &self.deleted {
             entries.remove(path);
         }
@@ -206,7 +221,7 @@ impl RootfsLayer {
                 let attributes = self.attributes.get(&path).cloned();
                 let attributes =
                     attributes.unwrap_or_else(|| FileAttributes::default_for(&entry.kind));
-                entries.insert(path, (entry.kind.clone(), attributes));
+                entries.insert(path, (entry.kind.without_children(), attributes));
             }
         }
     }

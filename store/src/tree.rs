@@ -287,6 +287,12 @@ impl EntryKind {
     /// A directory whose children [`Tree::build`] has yet to fill in.
     pub const DIRECTORY: Self = Self::Directory(0..0);
 
+    /// Returns a copy in which a directory does not have the positions of its children. Those positions shift
+    /// whenever another file is added, so they must not count when the entries of two trees are compared.
+    pub fn without_children(&self) -> Self {
+        if self.is_directory() { Self::DIRECTORY } else { self.clone() }
+    }
+
     pub fn is_directory(&self) -> bool {
         matches!(self, Self::Directory(_))
     }

@@ -30,6 +30,8 @@ macro_rules! test_on_both_backends {
 test_on_both_backends!(
     the_root_file_system_is_laid_out_as_on_debian,
     commands_and_jobs_behave_as_documented,
+    jobs_wait_for_each_other_across_machines,
+    images_run_as_in_docker,
     script_calls_work_and_appear_in_the_reports,
     machines_see_only_their_own_network_and_closure,
     networks_support_routing_filtering_and_fault_injection,
@@ -58,6 +60,39 @@ fn commands_and_jobs_behave_as_documented(backend: &str) {
     );
     assert!(!run.stderr.contains('\x1b'), "{}", run.stderr);
     assert_eq!(project.read("result/script.log"), "\x1b[31mprinted\n");
+}
+
+fn jobs_wait_for_each_other_across_machines(backend: &str) {
+    let (project, _) = run_passing_spec(backend, include_str!("specs/jobs.nix"));
+    let log = project.read("result/merged.log");
+    let lines: Vec<_> = log.lines().map(|line| Vec::from_iter(line.split_whitespace())).collect();
+    assert!(lines.iter().map(|words| words[0]).is_sorted() || log.contains("\n00:00:"), "{log}");
+    let position = |text: String| {
+        lines
+            .iter()
+            .position(|words| words[1..].join(" ") == text)
+            .unwrap_or_else(|| panic!("no `{text}` in:\n{log}"))
+    };
+    for (own, other) in [("plain", "full"), ("full", "plain")] {
+        let order = [
+            format!("{own}/migrate | [waiting for {other}:5432]"),
+            format!("{own}/migrate | [ready]"),
+            format!("{own}/api | [ready]"),
+            format!("{other}/client | calling"),
+            format!("(script) | {other}: start_job manual"),
+        ];
+        assert!(order.map(position).is_sorted(), "{log}");
+    }
+}
+
+fn images_run_as_in_docker(backend: &str) {
+    let project = Project::with_packages();
+    project
+        .write("images.nix", include_str!("images/assembled.nix"))
+        .write("config/name", "mounted\n");
+    project.write("default.nix", include_str!("specs/images.nix")).fetch();
+    project.store(&["vm", "--rerun", "--backend", backend]).succeeds();
+    assert!(project.read("result/machines/custom/jobs/main.log").contains(" stopped by USR1\n"));
 }
 
 fn script_calls_work_and_appear_in_the_reports(backend: &str) {
@@ -100,9 +135,9 @@ fn networks_support_routing_filtering_and_fault_injection(backend: &str) {
 
 fn units_users_and_services_are_as_declared(backend: &str) {
     let (project, _) = run_passing_spec(backend, include_str!("specs/systemd.nix"));
-    assert!(
-        project.read("result/machines/machine/jobs/ticker.log").starts_with("100% blue\nsvc\n")
-    );
+    let job_log = project.read("result/machines/machine/jobs/ticker.log");
+    let without_times = job_log.lines().map(|line| line.split_once(' ').unwrap().1);
+    assert!(without_times.take(2).eq(["100% blue", "svc"]), "{job_log}");
     assert!(
         project.read("result/machines/machine/journal.log").contains("Reached target poweroff")
     );

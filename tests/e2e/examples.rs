@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use crate::images::Registry;
 use crate::snapshots::start_methods;
 use crate::support::Project;
 
@@ -30,7 +31,7 @@ macro_rules! example_tests {
 
 example_tests! {
     quick: durability, empty, openssh, race;
-    slow: coverage, database, deb, desktop, installation, kernel_coverage, nfs, proxy, quake3,
+    slow: compose, coverage, database, deb, desktop, installation, kernel_coverage, nfs, proxy, quake3,
         replication, subversion, trac, transmission;
 }
 
@@ -70,6 +71,8 @@ fn example_names() -> BTreeSet<String> {
 fn check_example_passes(name: &str) {
     let project = Project::with_packages();
     project.copy_example(name);
+    let _registry = (name == "compose")
+        .then(|| Registry::with_official_images(&project, &["postgres:17", "python:3.13-slim"]));
     project.fetch();
     let run = |flag| start_methods(&project.store(&["vm", "--json", flag]).succeeds());
     // Only the first start of a machine is checked. A later start may be a restart or a boot from a

@@ -13,6 +13,7 @@ mod checkout;
 mod ci;
 mod commands;
 mod converge;
+mod images;
 mod language;
 mod machines;
 mod output;
@@ -72,12 +73,19 @@ examples! {
     converge::converge_accepts_a_manifest_or_a_playbook("converge.md#configuration-scripts");
     converge::puppet_finds_modules_in_a_directory_and_in_a_package("converge.md#puppet");
 
+    images::two_images_reach_each_other("images.md#container-images");
+    images::a_compose_file_runs_from_the_command_line_and_from_pytest(
+        "compose.md#coming-from-docker-compose-and-testcontainers",
+        "compose.md#tests-in-pytest"
+    );
+
     language::the_fetchers_get_an_archive_a_commit_and_a_work_tree("language.md#fetching");
     language::an_error_shows_its_position_and_a_suggestion("language.md#errors");
 
     machines::the_web_specs_reach_nginx("README.md#store 2", "tests.md#tests");
     machines::cases_share_their_first_step("cases.md#cases");
     machines::a_debian_service_is_configured_through_etc("nixos.md#nodes");
+    machines::an_api_waits_for_its_migration("machines.md#the-order-of-jobs");
     machines::a_kernel_module_is_built_and_loaded("machines.md#kernels-and-modules");
     machines::a_nodes_backend_overrides_the_flag("containers.md#containers", "containers.md#containers 2");
     machines::fail_names_the_missing_package("scripts.md#commands");

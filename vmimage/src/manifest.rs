@@ -8,13 +8,13 @@
 //! the test script's requests. A *job* is a background program that the machine's description
 //! declares.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use store_agent::{DeclaredFile, FileContent, Setup};
+use store_agent::{CommandEnvironment, DeclaredFile, FileContent, Setup};
 use store_core::{Error, Result, Store, StorePath, Tree};
 
 /// The directories of a package whose entries are symlinked into `/usr/local`, where the shell and
@@ -30,7 +30,7 @@ pub struct Manifest<Object = StorePath> {
     /// The store object that contains the machine's [`BootImage`](crate::BootImage). This is `None` for a
     /// container, which has no kernel of its own.
     pub boot_image: Option<Object>,
-    /// The machine's Debian root file system.
+    /// The machine's root file system, which is made from Debian's packages or from a container image.
     #[serde(rename = "root")]
     pub rootfs: Object,
     /// The objects that the machine sees in `/nix/store`.
@@ -43,8 +43,8 @@ pub struct Manifest<Object = StorePath> {
     pub early_boot: Option<EarlyBoot>,
     /// The names of the machine's jobs, whether systemd or the agent runs them.
     pub jobs: Vec<String>,
-    /// The environment variables of every command and job.
-    pub environment: BTreeMap<String, String>,
+    /// The environment of every command and job.
+    pub environment: CommandEnvironment,
     pub forwards: Vec<PortForward>,
     /// The programs that were instrumented for coverage by a build that `store` did not run.
     #[serde(default)]
@@ -145,7 +145,7 @@ impl Manifest {
             systemd: false,
             early_boot: None,
             jobs: Vec::new(),
-            environment: BTreeMap::new(),
+            environment: CommandEnvironment::default(),
             forwards: Vec::new(),
             coverage: Vec::new(),
             unwatchable_programs: Vec::new(),
@@ -158,6 +158,11 @@ impl Manifest {
 
     pub fn is_container(&self) -> bool {
         self.boot_image.is_none()
+    }
+
+    /// Whether the machine's root file system is a container image.
+    pub fn runs_image(&self) -> bool {
+        self.environment.image.is_some()
     }
 
     /// Parses a JSON list of machines.
@@ -205,7 +210,9 @@ impl Manifest<String> {
         // A later file replaces an earlier one. So if two packages have a program of the same name,
         // the first package wins, and a file that the machine declares wins over both packages.
         let mut links = Vec::new();
-        for package in self.packages.iter().chain(&self.modules_package).rev() {
+        // kmod's programs need Debian's libraries, which a container image need not have.
+        let kmod = self.modules_package.iter().filter(|_| self.environment.image.is_none());
+        for package in self.packages.iter().chain(kmod).rev() {
             links.extend(package_links(store, package, &objects)?);
         }
         if let Some(package) = &self.modules_package {

@@ -14,7 +14,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use store_agent::{DeclaredFile, FileContent, Job, Setup};
+use store_agent::{DeclaredFile, FileContent, Job, JobStarter, Setup};
 
 use crate::{EarlyBoot, Manifest};
 
@@ -33,7 +33,7 @@ pub struct SetupStages {
     /// after the services snapshot. If this is empty, the machine has no services snapshot, and any unit
     /// files of jobs are in `late`.
     pub job_units: Vec<DeclaredFile>,
-    /// The jobs of a machine without systemd, which the agent starts after the ready snapshot.
+    /// The jobs that the agent is told about after the ready snapshot.
     pub jobs: Vec<Job>,
 }
 
@@ -53,7 +53,15 @@ impl SetupStages {
             early.modules = mem::take(&mut late.modules);
             early.host_name = late.host_name.clone();
             early.modprobe = late.modprobe.clone();
-            job_units = take_job_units(&mut late, &manifest.jobs);
+            // The held units are all started together, which is wrong for a job that has to wait.
+            let starts_later = |name: &String| {
+                late.jobs
+                    .iter()
+                    .any(|job| job.name == *name && job.started_by != JobStarter::Systemd)
+            };
+            if !manifest.jobs.iter().any(starts_later) {
+                job_units = take_job_units(&mut late, &manifest.jobs);
+            }
         }
         let jobs = mem::take(&mut late.jobs);
         Self { early, late, job_units, jobs }

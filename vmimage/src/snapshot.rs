@@ -100,9 +100,8 @@ impl<'a> SnapshotWriter<'a> {
         write().path_context("write", &path)
     }
 
-    /// Adds the snapshot to the store under the name `snapshot-KIND`, and caches it under `key`.
-    /// Without a key, no later command can find the snapshot.
-    pub fn finish(self, kind: &str, key: Option<&CacheKey>) -> Result<Snapshot> {
+    /// Adds the snapshot to the store under the name `snapshot-KIND`.
+    pub fn finish(self, kind: &str) -> Result<Snapshot> {
         let contents = HashedFiles::read(&self.directory(), None)?;
         let name = format!("snapshot-{kind}");
         let path = self.store.move_source_with_references(
@@ -114,9 +113,6 @@ impl<'a> SnapshotWriter<'a> {
         for (image_name, temporary_path) in self.new_layers.into_inner() {
             let path = layer_cache::layer_path(self.store, &snapshot.path, &image_name)?;
             layer_cache::add_layer(self.store, &temporary_path, &path)?;
-        }
-        if let Some(key) = key {
-            self.store.cache().add_object(&key.path(), &snapshot.path)?;
         }
         Ok(snapshot)
     }

@@ -1,8 +1,8 @@
 //! The state that all package sources share: the store, the settings, and the loaded lock file.
 //!
-//! A package source is Debian or Python. The lock file, `store.lock`, holds *pins*: the exact version and
+//! A package source is Debian, Python or container images. The lock file, `store.lock`, holds *pins*: the exact version and
 //! hash of each package. An *entry* of that file holds the pins for one request: a set of Debian packages
-//! to install, a Debian source package, or a Python environment.
+//! to install, a Debian source package, a Python environment, or an image.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use store_builder::Progress;
 use store_core::{Error, Result, Store};
 
+use crate::image::ImageBuilder;
 use crate::lock::changes::LockChanges;
 use crate::lock::prune::PinKey;
 use crate::lock::{InstallRequest, LockFile};
@@ -29,6 +30,10 @@ pub struct PackageSettings {
     pub archive: Option<String>,
     /// The file with the keys that sign Debian's archive. With `None`, Debian's own keys are downloaded.
     pub keyring: Option<PathBuf>,
+    /// A container registry that is asked for every image, in place of the registry in the image's name.
+    pub registry_mirror: Option<String>,
+    /// The program that builds Dockerfiles. With `None`, no image may be built.
+    pub image_builder: Option<ImageBuilder>,
     /// The path of the lock file, which need not exist yet.
     pub lock_file: PathBuf,
     /// Fail instead of pinning anything new.

@@ -132,6 +132,10 @@ impl DebianSource {
     /// [`SourceContext::lock_pinning`].
     pub(crate) fn pin_again(&self, old: &LockFile, new: &mut LockFile) -> Result<()> {
         let has_sources = old.source_names().next().is_some();
+        if !has_sources && old.requests().next().is_none() && !old.images.is_empty() {
+            // The project uses only container images, so Debian's package lists are not needed.
+            return Ok(());
+        }
         let kind = if has_sources { ListKind::Source } else { ListKind::Binary };
         let resolver = Resolver::new(self.indexes(), &self.indexes().refresh(kind)?)?;
         new.pin_base(&resolver)?;

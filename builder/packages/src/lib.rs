@@ -1,4 +1,4 @@
-//! Package sources: Debian packages, Python packages, and the lock file `store.lock` that pins them. To
+//! Package sources: Debian packages, Python packages, container images, and the lock file `store.lock` that pins them. To
 //! *pin* a package is to record its exact version and hash in the lock file. A *set* is the combination of
 //! Debian packages that one build or test machine asks for, and has its own entry in the lock file.
 //!
@@ -14,12 +14,13 @@ mod context;
 mod debian;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod image;
 mod lock;
 mod provider;
 mod python;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use store_builder::{Builder, Progress};
@@ -29,6 +30,8 @@ pub use crate::context::PackageSettings;
 use crate::context::SourceContext;
 use crate::debian::DebianSource;
 pub use crate::debian::source_package::SourcePackage;
+use crate::image::ImageSource;
+pub use crate::image::{BuildRequest, ImageBuilder, ResolvedImage};
 use crate::lock::LockFile;
 pub use crate::lock::changes::LockChanges;
 use crate::provider::LockedPackages;
@@ -49,6 +52,7 @@ pub fn new_builder(
     let mut builder = Builder::new(store, LockedPackages::new(sources.debian.clone()), progress);
     debian::register_builtins(&mut builder, &sources.debian);
     python::register_builtins(&mut builder, &sources.python);
+    image::register_builtins(&mut builder, &sources.images);
     builder
 }
 
@@ -57,6 +61,7 @@ pub struct PackageSources {
     context: Arc<SourceContext>,
     debian: Arc<DebianSource>,
     python: Arc<PythonSource>,
+    images: Arc<ImageSource>,
 }
 
 /// The contents of the lock file at one moment.
@@ -69,14 +74,15 @@ impl PackageSources {
         Self {
             debian: Arc::new(DebianSource::new(context.clone())),
             python: Arc::new(PythonSource::new(context.clone())),
+            images: Arc::new(ImageSource::new(context.clone())),
             context,
         }
     }
 
     /// Pins everything in the lock file again, to the mirror's current versions, and saves the file.
     ///
-    /// Python packages and packages from third-party repositories are pinned again only when a Nix
-    /// expression next uses them, because the lock file does not say where they come from.
+    /// Python packages, container images and packages from third-party repositories are pinned again only when a Nix
+    /// expression next uses them, so that nothing is asked of a server that no expression needs any more.
     pub fn update_lock(&self) -> Result<()> {
         self.context.check_lock_may_change("it cannot be updated")?;
         let pinning = self.context.lock_pinning()?;
@@ -85,6 +91,7 @@ impl PackageSources {
         let mut new = LockFile::default();
         self.debian.pin_again(&old, &mut new)?;
         self.python.carry_over_as_outdated(&old, &mut new);
+        self.images.carry_over_as_outdated(&old, &mut new);
         new.write_if_changed(&old, path)?;
         drop(pinning);
         self.context.replace_lock_file(new);
@@ -107,6 +114,7 @@ impl PackageSources {
         }
         drop(pinning);
         self.python.carry_over_as_outdated(&old, &mut new);
+        self.images.carry_over_as_outdated(&old, &mut new);
         self.context.replace_lock_file(new);
         Ok(())
     }
@@ -121,7 +129,7 @@ impl PackageSources {
         Ok(LockChanges::between(&before.0, &LockFile::read(&self.context.settings.lock_file)?))
     }
 
-    /// From now on, refuses to pin any set of Debian packages, source package or Python environment that
+    /// From now on, refuses to pin any set of Debian packages, source package, Python environment or image that
     /// `snapshot` does not have. The error's category is [`ErrorCategory::Input`].
     pub fn pin_only_entries_of(&self, snapshot: &LockSnapshot) {
         self.context.pin_only_entries_of(snapshot.0.clone());
@@ -193,6 +201,22 @@ impl PackageSources {
         inspect_archive: impl FnMut(&str, &str) -> Result<StorePath>,
     ) -> Result<PythonFiles> {
         self.python.pinned_files(requirements, build_pip, inspect_archive)
+    }
+
+    /// Describes the container image that a reference such as `postgres:16` stands for, and pins the
+    /// reference first if necessary.
+    pub fn image_in_registry(&self, reference: &str) -> Result<ResolvedImage> {
+        self.images.resolve_reference(reference)
+    }
+
+    /// Describes the container image in an OCI layout, an OCI archive, or the output of `docker save`.
+    pub fn image_in_archive(&self, path: &Path) -> Result<ResolvedImage> {
+        self.images.resolve_archive(path)
+    }
+
+    /// Has the user's image builder build a container image, and describes that image.
+    pub fn built_image(&self, request: &BuildRequest) -> Result<ResolvedImage> {
+        self.images.build(request)
     }
 
     /// Checks apt, the keyring and the mirrors for `store doctor`. Returns the name of each check, with a

@@ -3,8 +3,8 @@
 //!
 //! For each set of Debian package names that has been asked for, the file lists the packages that get
 //! installed. All sets share one version of each Debian package. Each set is installed on top of the *base
-//! system*, which is Debian's essential packages and apt. The file also pins Debian source packages, and
-//! the files that Python requirements resolve to. The names of the serialised fields are part of the
+//! system*, which is Debian's essential packages and apt. The file also pins Debian source packages, the
+//! files that Python requirements resolve to, and container images. The names of the serialised fields are part of the
 //! format, which `docs/reference/formats.md` describes.
 
 pub(crate) mod changes;
@@ -20,6 +20,7 @@ use crate::debian::archive::{IndexDate, RELEASE};
 use crate::debian::control::{self, LocalPackages};
 use crate::debian::package::{BinaryPackage, PackageMap, PackageNames, is_package_name, is_sha256};
 use crate::debian::source_package::SourcePackage;
+use crate::image::reference::Sha256;
 use crate::python::distribution::{PythonFiles, is_distribution_name};
 
 /// The format version that is written. Each version has only added optional keys to the one before, so
@@ -48,6 +49,9 @@ pub(crate) struct LockFile {
     /// The Python environments, sorted by their requirements.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     python: Vec<PythonSet>,
+    /// The digest of each container image, by `REGISTRY/PATH:TAG`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub images: BTreeMap<String, Sha256>,
 }
 
 /// A set of Debian packages that was asked for, and what apt chose to install for it.
@@ -115,6 +119,7 @@ impl Default for LockFile {
             packages: PackageMap::new(),
             sources: BTreeMap::new(),
             python: Vec::new(),
+            images: BTreeMap::new(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Connects the package sources to the builder, by implementing its trait [`PackageProvider`].
 //!
-//! The sources are Debian and Python, and `store.lock` pins (records) the exact version of each package.
-//! Only Debian generates derivations while the builder plans a build. Python packages are pinned during
+//! The sources are Debian, Python and container images, and `store.lock` pins (records) the exact version of each package.
+//! Only Debian generates derivations while the builder plans a build. The others are pinned during
 //! evaluation, and reach the builder as ordinary downloads.
 
 use std::collections::BTreeMap;
@@ -13,6 +13,7 @@ use store_core::{Derivation, Result, StorePath};
 use crate::debian::recipes::{self, RecipeWriter};
 use crate::debian::selection::{PackageSelection, SelectionCache};
 use crate::debian::{BUILDER_PREFIX, DebianSource};
+use crate::image::BLOB_BUILDER;
 
 /// The hash of this crate's sources, which `build.rs` computes. The builder caches each result under a
 /// second key, its *alias*, with which it finds the result without generating the derivations again. This
@@ -65,7 +66,7 @@ impl PackageProvider for LockedPackages {
     }
 
     fn has_pinned_hash(&self, derivation: &Derivation) -> bool {
-        derivation.builder.starts_with(BUILDER_PREFIX)
+        derivation.builder.starts_with(BUILDER_PREFIX) || derivation.builder == BLOB_BUILDER
     }
 
     /// Names the attribute in which a derivation records the root file system that it is built in.

@@ -116,6 +116,8 @@ def run_steps(
             if test["mode"] == "debug" and depth == 0:
                 prompt_at_failure(connection, test, variables, error, failure)
             return failure
+        if connection.unread_failures:
+            return {"line": None, "message": next(iter(connection.unread_failures.values()))}
         # `obstacle` is the reason why no fork can start after this step, or None.
         step = connection.open("next", obstacle=forks.end_step() if forks else None).result()
         depth += 1
@@ -197,12 +199,9 @@ def prompt_at_failure(
     failure: Failure,
 ) -> None:
     """Opens the prompt of `store vm --debug`, with the local variables of the failed line."""
-    message = failure["message"]
     if frames := script_frames(error):
-        frame, line = frames[-1]
-        message = f"line {line} of the script failed: {message}"
-        variables.update(frame.f_locals)
-    connection.open("explain", message=message).result()
+        variables.update(frames[-1][0].f_locals)
+    connection.open("explain", message=failure["message"], failed_line=failure["line"]).result()
     prompt(variables, test["machines"], "This is where the script failed. ")
 
 

@@ -143,6 +143,9 @@ class Observer:
 
 class Connection:
     def __init__(self, descriptor: int, out: Path) -> None:
+        # A message for each failed job that the script has not looked at, by machine and job; see
+        # job_results.py.
+        self.unread_failures: dict[tuple[str, str], str] = {}
         # The directory in which the script saves files for the test's result.
         self.out = out
         # The driver's last message to a client of `store forks`, the command that gives forks to

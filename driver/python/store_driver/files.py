@@ -22,6 +22,9 @@ AnyPath = str | os.PathLike[str]
 CHUNK_SIZE = 1 << 20
 # The error for a failed copy quotes at most this many lines of the standard error.
 MAX_QUOTED_LINES = 20
+# On a machine that runs a container image, this makes a command use the programs of our BusyBox,
+# whose directory is in the variable `_store_tools`. The image's own programs could be anything.
+OWN_TOOLS = "PATH=${_store_tools:-$PATH}"
 
 
 class Files(Commands):
@@ -56,7 +59,7 @@ class Files(Commands):
             name = shlex.quote(os.path.basename(os.path.abspath(source)))
             # The archive holds one entry, called "it". The command unpacks that next to the target,
             # and then moves it into place.
-            command = f"""to={shlex.quote(os.fspath(target))}
+            command = f"""{OWN_TOOLS}; to={shlex.quote(os.fspath(target))}
                 if [[ -d $to || $to == */ ]]; then to=$to/{name}; fi
                 mkdir -p -- "$(dirname -- "$to")"; near=$(mktemp -d -p "$(dirname -- "$to")")
                 trap 'rm -rf -- "$near"' EXIT; tar -xm --no-same-owner -C "$near"
@@ -89,11 +92,16 @@ class Files(Commands):
             # tar exits with 1 if a file changes while it is read, which is normal for logs. A
             # single file is read with cat, because tar would trust the size 0 that files in /proc
             # report.
-            send_directory = f"cd -- {quoted}; tar -cS --hard-dereference . || [[ $? == 1 ]]"
+            # BusyBox's tar has neither of the two flags. `unpack` copes with its hard links.
+            send_directory = (
+                f"cd -- {quoted}; if [[ ${{_store_tools-}} ]]; then tar -c .; "
+                "else tar -cS --hard-dereference . || [[ $? == 1 ]]; fi"
+            )
             check_is_file = (
                 f"[[ -f {quoted} || ! -e {quoted} ]] || {{ echo it is no file >&2; exit 1; }}"
             )
             command = send_directory if is_directory else f"{check_is_file}; cat -- {quoted}"
+            command = f"{OWN_TOOLS}; {command}"
             with tempfile.TemporaryFile(dir=self.out_dir) as file:
                 self._call(
                     "succeed", None, file.write, command=command, stream=True, file=True, quiet=True
@@ -141,9 +149,12 @@ class CallInput:
 def unpack(archive: "TarFile", target: Path) -> None:
     """Extracts the directories and regular files of an archive that a machine has sent.
 
-    A machine is not trusted. Links are skipped, because they could point at the files of whoever
-    reads the result.
+    A machine is not trusted. Symbolic links are skipped, because they could point at the files of
+    whoever reads the result. A hard link becomes a copy of an earlier file of the archive.
     """
+    import shutil
+
+    extracted: set[PurePosixPath] = set()
     archive.extraction_filter = lambda member, _: member
     for member in archive:
         name = PurePosixPath(member.name)
@@ -154,6 +165,9 @@ def unpack(archive: "TarFile", target: Path) -> None:
         elif member.isfile():
             archive.extract(member, target, set_attrs=False)
             (target / name).chmod(0o755 if member.mode & 0o100 else 0o644)
+            extracted.add(name)
+        elif member.islnk() and PurePosixPath(member.linkname) in extracted:
+            shutil.copy(target / member.linkname, target / name)
 
 
 def make_writable(member: "TarInfo") -> "TarInfo":

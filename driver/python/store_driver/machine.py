@@ -7,6 +7,7 @@ power, time and ports, and the base classes have the other methods.
 from datetime import UTC, datetime
 
 from . import tunnel
+from .connection import IN_SANDBOX
 from .console import Console
 from .files import Files
 from .screen import Screen
@@ -104,4 +105,13 @@ class Machine(Console, Files, Screen, Services, Watching):
         # The script's sandbox has its own loopback interface, so the port is forwarded there too.
         for script_port in {host_port or port, port}:
             tunnel.forward(self._connection, self.name, script_port, guest_port, None)
+        return port
+
+    def host_port(self, guest_port: int) -> int:
+        """Returns the port on the host's loopback interface that leads to a TCP port of the machine,
+        such as a port that a Compose service publishes. If there is none, a free port is forwarded.
+        """
+        port = int(self._call("host_port", port=guest_port, quiet=True))
+        if IN_SANDBOX:
+            tunnel.forward(self._connection, self.name, port, guest_port, None)
         return port

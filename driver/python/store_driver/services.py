@@ -6,6 +6,7 @@ A *job* is a background program that a machine's configuration declares in the o
 import shlex
 
 from .commands import Commands, decode_output
+from .job_results import FailedJobResult
 from .waiting import Timeout
 
 
@@ -20,9 +21,12 @@ class Services(Commands):
         self._call("wait_for_unit", timeout, unit=unit, user=user)
 
     def wait_for_job(self, jobname: str, timeout: Timeout = 900) -> None:
-        """Waits until a job (a background program from the option `jobs`) is running or has exited
-        successfully. It works with and without systemd.
+        """Waits until a job (a background program from the option `jobs`) is ready: its `ready`
+        command succeeds, or it is `oneshot` and has exited with 0. Any other job is ready while it
+        runs, and after it has exited successfully. It works with and without systemd.
         """
+        # This call raises if the job has failed, so the script does not ignore that failure.
+        self._connection.unread_failures.pop((self.name, jobname), None)
         self._call("wait_for_job", timeout, job=jobname)
 
     def start_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:
@@ -30,9 +34,14 @@ class Services(Commands):
 
         Returns the exit status and the output of `systemctl start`, not those of the job. On a
         machine without systemd, it returns `(0, "")`. With `user`, the unit belongs to that user's
-        service manager.
+        service manager. For a `oneshot` job, it waits for the job's end, and returns the job's own
+        status. If that is not 0 and the script never looks at it, the test fails.
         """
         result = self._call("start_job", job=jobname, user=user)
+        if result.get("oneshot"):
+            return FailedJobResult.record(
+                self._connection, self.name, jobname, result["status"], result["output"]
+            )
         return result["status"], result["output"]
 
     def stop_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:

@@ -57,6 +57,8 @@ class Network(Driver):
         failure with logs added, or the failure of a machine, such as a kernel panic.
         """
         connection = self._connection
+        if failure is None:
+            failure = next(iter(connection.unread_failures.values()), None)
         connection.open("finish", failure=None if failure is None else {"message": failure})
         connection.wait_until_closed()
         if (directory := connection.ending.get("folder")) and Path(directory).exists():

@@ -277,6 +277,11 @@ impl<'a> CommandRunner<'a> {
         }
         log.log_command(format!("[{ending}]\n").as_bytes());
         if expects_failure && let Some(cause) = run.why_not_run(command) {
+            let cause = if call.node.manifest.runs_image() {
+                cause.describe_for_image()
+            } else {
+                cause.to_string()
+            };
             return Err(call.machine_error(&format!(
                 "`{command}` should have failed, but could not be run: {cause}{}",
                 run.quote_output()

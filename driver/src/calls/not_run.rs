@@ -7,8 +7,11 @@
 
 use std::fmt::{self, Display};
 
-/// Makes bash report a missing program even if the command redirects its standard error.
-const REPORT_MISSING: &str = r#"exec {_stderr}>&2; command_not_found_handle() { echo "bash: $1: command not found" >&$_stderr; return 127; }"#;
+use store_agent::RUN_FALLBACK_PROGRAM;
+
+/// The end of bash's function `command_not_found_handle`. It reports a missing program even if the command
+/// redirects its standard error, of which the variable `_stderr` has a copy.
+const REPORT_MISSING: &str = r#"echo "bash: $1: command not found" >&$_stderr; return 127"#;
 /// Makes the status 126 or 127 of any stage the status of a failed pipeline.
 const CHECK_PIPELINES: &str = r#"set -E; trap 'for _status in "${PIPESTATUS[@]}"; do case $_status in 126|127) exit $_status; esac; done' ERR EXIT"#;
 
@@ -78,12 +81,15 @@ pub(super) enum NotRunReason {
 /// Returns `command` with a first line that makes bash reveal what [`NotRunReason::detect`] looks
 /// for.
 pub(super) fn with_detection(command: &str) -> String {
+    let prelude = format!(
+        "exec {{_stderr}}>&2; command_not_found_handle() {{ {RUN_FALLBACK_PROGRAM}; {REPORT_MISSING}; }}"
+    );
     // Add the trap only for pipelines, because a trap stops bash from replacing itself with the
     // last command. If bash stays alive, `pgrep -f NAME` matches bash's own command line.
     if has_pipeline(command) {
-        format!("{REPORT_MISSING}; {CHECK_PIPELINES}\n{command}")
+        format!("{prelude}; {CHECK_PIPELINES}\n{command}")
     } else {
-        format!("{REPORT_MISSING}\n{command}")
+        format!("{prelude}\n{command}")
     }
 }
 
@@ -150,6 +156,17 @@ fn package_of(program: &str) -> Option<&'static str> {
         programs.contains(&name) || (programs.is_empty() && *package == name)
     };
     PACKAGES.iter().find(has_program).map(|(package, _)| *package)
+}
+
+impl NotRunReason {
+    /// Describes the reason for a machine that runs a container image, to which no package can be added.
+    pub(super) fn describe_for_image(&self) -> String {
+        match self {
+            Self::MissingProgram(program) => format!("the image has no {program}"),
+            Self::NotFound => "a program was not found in the image (status 127)".into(),
+            other => other.to_string(),
+        }
+    }
 }
 
 impl Display for NotRunReason {

@@ -3,19 +3,22 @@
 //!
 //! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is a
 //! systemd service. Otherwise the *agent*, our program inside the machine, is the machine's init
-//! and runs the jobs itself.
+//! and runs the jobs itself. In both cases, the agent holds a job back until its dependencies are ready.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_agent::{AgentCommand, CommandInput, Condition, JobAction, Stream};
+use store_agent::{
+    AgentCommand, CommandInput, Condition, Job, JobAction, JobProgress, JobStarter, Stream,
+};
 
 use super::CallResult;
 use super::commands::{self, CommandRunner, ExpectedStatus, shell_quote};
 use super::machine_call::MachineCall;
 use crate::logs::append_to_tail;
 use crate::network::agent::{RequestEnd, RequestEvent};
+use crate::network::{jobs, power, run_in_parallel};
 use crate::protocol::call::{CommandParameters, PortParameter, SignalParameter};
 
 /// How long systemd may take to report the state of a unit for which a wait has timed out.
@@ -112,12 +115,22 @@ pub(super) fn control_job(
     user: Option<String>,
     action: JobAction,
 ) -> CallResult {
-    if let Some(job) = find_agent_job(call, name)? {
-        call.perform(AgentCommand::Job(job.to_owned(), action))?;
-        if action == JobAction::Stop {
-            call.node.log.clear_job_failure(job);
+    match (find_agent_job(call, name, user.as_deref())?, action) {
+        (Some(job), JobAction::Start) if job.started_by != JobStarter::Systemd => {
+            return start_agent_job(call, job);
         }
-        return Ok(json!({ "status": 0, "output": "" }));
+        (Some(job), _) if !call.node.has_systemd() => {
+            call.perform(AgentCommand::Job(job.name.clone(), action))?;
+            if action == JobAction::Stop {
+                call.node.log.clear_job_failure(&job.name);
+            }
+            return Ok(json!({ "status": 0, "output": "" }));
+        }
+        // The job may still be waiting for its dependencies, which only the agent knows about.
+        (Some(job), JobAction::Stop) => {
+            call.perform(AgentCommand::Job(job.name.clone(), action))?
+        }
+        _ => {}
     }
     let systemctl = match user {
         Some(user) => format!("systemctl --user --machine={}@.host", shell_quote(&user)),
@@ -140,15 +153,47 @@ pub(super) fn control_job(
     commands::execute(call, &CommandParameters { command, ..CommandParameters::default() })
 }
 
+/// Has the agent start a job, after booting the machines that the job waits for. For a oneshot job, this
+/// waits for the job's end, and the result has its exit status.
+fn start_agent_job(call: &MachineCall<'_>, job: &Job) -> CallResult {
+    let network = call.network;
+    let line = call.context.open_call.line;
+    run_in_parallel(jobs::awaited_nodes(network, job), |node| power::start(network, node, line))?;
+    let log = &call.node.log;
+    let name = &job.name;
+    log.clear_job_failure(name);
+    let status =
+        call.request_status(AgentCommand::Job(name.clone(), JobAction::Start), |_| Ok(()))?;
+    if status.ok_or_else(|| call.unfinished_error())? == 0 {
+        return Ok(json!({ "status": 0, "output": "" }));
+    }
+    let (status, output) = match log.job_progress(name) {
+        JobProgress::Failed { reason, has_started: true, .. } => {
+            // With systemd, the exit status comes through the journal, and may arrive later.
+            let deadline = call.context.deadline(Some(UNIT_STATE_TIMEOUT));
+            let failure = network.watchdog.poll(deadline, || Ok(log.last_job_failure(name)))?;
+            failure.map_or((1, reason), |(status, text)| (status, format!("the job {name} {text}")))
+        }
+        JobProgress::Failed { reason, .. } => (1, reason),
+        _ => (1, format!("the job {name} was stopped")),
+    };
+    Ok(json!({ "status": status, "output": output, "oneshot": true }))
+}
+
 fn wait_for_service(
     call: &MachineCall<'_>,
     name: String,
     user: Option<String>,
     may_have_ended: bool,
 ) -> CallResult {
-    let problem = format!("{name} did not start");
-    let condition = match find_agent_job(call, &name)? {
-        Some(job) => Condition::Job { name: job.to_owned(), may_have_ended },
+    let mut problem = format!("{name} did not start");
+    let condition = match find_agent_job(call, &name, user.as_deref())? {
+        Some(job) => {
+            if job.oneshot || job.ready.is_some() {
+                problem = format!("{name} did not become ready");
+            }
+            Condition::Job { name: job.name.clone(), may_have_ended }
+        }
         None => {
             // The journal may lag behind a change that a command of the script has just made. Until
             // the script runs a command, the agent can trust the journal, and need not ask systemd.
@@ -165,14 +210,21 @@ fn find_declared_job<'a>(call: &MachineCall<'a>, name: &str) -> Option<&'a str> 
     jobs.find(|job| *job == name || Some(*job) == name.strip_suffix(".service"))
 }
 
-/// Returns `None` if the machine has systemd. Otherwise returns the agent's job with this name, and
-/// fails if there is no such job.
-fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&'a str>> {
+/// Returns the job with this name if the agent knows it. Returns `None` if the name is only systemd's
+/// business. Fails if the machine has neither systemd nor such a job.
+fn find_agent_job<'a>(
+    call: &MachineCall<'a>,
+    name: &str,
+    user: Option<&str>,
+) -> CallResult<Option<&'a Job>> {
+    let declared = find_declared_job(call, name);
+    let job = call.node.manifest.setup.jobs.iter().find(|job| Some(job.name.as_str()) == declared);
     if call.node.has_systemd() {
-        return Ok(None);
+        // A user's service manager has no jobs, and neither has a system that boots from its own disk.
+        return Ok(job.filter(|_| user.is_none() && call.node.state().boot_disk.is_none()));
     }
-    if let Some(job) = find_declared_job(call, name) {
-        return Ok(Some(job));
+    if job.is_some() {
+        return Ok(job);
     }
     let jobs = &call.node.manifest.jobs;
     let others = if jobs.is_empty() {
@@ -187,11 +239,25 @@ fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&
 /// the start of the error message for a timeout.
 fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> CallResult {
     let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
+    // The agent's latest reason why a job's ready check fails.
+    let mut detail = String::new();
     loop {
-        match call.request(AgentCommand::Wait(condition.clone()), |_| Ok(()))? {
+        let on_event = |event: RequestEvent<'_>| {
+            if let RequestEvent::Output(_, reason) = event {
+                detail = format!(": {}", String::from_utf8_lossy(reason));
+            }
+            Ok(())
+        };
+        match call.request(AgentCommand::Wait(condition.clone()), on_event)? {
             RequestEnd::Done(_) => return Ok(Value::Null),
             RequestEnd::TimedOut => {
-                return Err(call.timeout_error(problem, &describe_unit_state(call, condition)?));
+                match condition {
+                    Condition::Job { name, .. } if detail.is_empty() => {
+                        detail = jobs::describe_progress(&call.node.log.job_progress(name));
+                    }
+                    _ => detail += &describe_unit_state(call, condition)?,
+                }
+                return Err(call.timeout_error(problem, &detail));
             }
             // The agent gives up on a service that has failed.
             RequestEnd::Refused(reason) if is_service => return Err(call.assertion_error(&reason)),

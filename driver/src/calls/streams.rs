@@ -75,6 +75,14 @@ pub(super) fn forward_port(
     Ok(call.network.port_forwards.add(call.node, &forward, call.network.log)?.into())
 }
 
+/// Answers `host_port`, and returns the port on the host that leads to the machine's `port`.
+pub(super) fn host_port(call: &MachineCall<'_>, port: u16) -> CallResult {
+    match call.network.port_forwards.find(call.node.machine_id, port) {
+        Some(host_port) => Ok(host_port.into()),
+        None => forward_port(call, 0, port, None),
+    }
+}
+
 /// Answers `connect`, which opens a TCP connection inside the machine. The call lasts until the
 /// other end closes the connection, or until the call is cancelled.
 pub(super) fn connect(call: &MachineCall<'_>, port: u16, address: Option<&str>) -> CallResult {

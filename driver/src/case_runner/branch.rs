@@ -169,6 +169,9 @@ pub(super) fn lint(runner: &CaseRunner<'_>, runs: &[CaseRun]) -> Result<bool> {
         ScriptEnd::LintFailed { error, line, position } => {
             let case = cases[position.min(cases.len() - 1)];
             let mut failure = StepFailure::new(tree, tree.cases[case].last_step, error, line);
+            let last_step = tree.cases[case].last_step;
+            failure.details.location =
+                line.and_then(|line| context.locate_line(Some(case), last_step, line));
             if case != SETUP_CASE {
                 failure.details.case = Some(tree.cases[case].name.clone());
             }

@@ -28,7 +28,7 @@ use crate::context::TestContext;
 use crate::deadline::timeout_error;
 use crate::flakiness;
 use crate::network::snapshot::{self, FrozenNetwork};
-use crate::network::{TestNetwork, reporting};
+use crate::network::{TestNetwork, jobs, reporting};
 use crate::results::{BranchOutput, SavedFileSet, StepFailure};
 use crate::script::ScriptProcess;
 use crate::tasks::{BranchTask, CaseRun, ForkPoint, continuations};
@@ -213,6 +213,12 @@ impl<'a> BranchCursor<'a> {
         let network = self.network;
         // Under `--debug`, such a branch only repeats the steps before a failure, to open a prompt.
         let leads_to_prompt = self.task.prompt_at.is_some();
+        if self.context.settings.forks.is_some() {
+            // Every client of `store forks` would otherwise have to wait for the same jobs again.
+            jobs::wait_for_pending_jobs(network, |job| job.oneshot || job.entrypoint.is_some())?;
+        } else if self.is_last_step_of_a_case() {
+            jobs::wait_for_oneshot_jobs(network)?;
+        }
         reporting::collect_measurements(network, self.step)?;
         reporting::check_step_passed(network)?;
         self.has_step_passed = true;
@@ -327,6 +333,13 @@ impl<'a> BranchCursor<'a> {
         output.setup_files.clone_from(&self.setup_files);
         output.resumed_after.clone_from(&self.resumed_after);
         output
+    }
+
+    /// Whether a case of this branch ends with the current step. `testScript` counts as a case only in a
+    /// test that has no other cases.
+    fn is_last_step_of_a_case(&self) -> bool {
+        let ends_here = |run: &CaseRun| self.tree.cases[run.case].last_step == self.step;
+        !self.tree.has_cases() || (self.step != SETUP_STEP && self.task.runs.iter().any(ends_here))
     }
 
     /// Whether the branch's runs go on in more than one way after this step.

@@ -15,6 +15,8 @@ const MAX_RECORDING_BYTES: usize = 16 << 20;
 pub(crate) enum BootMessage {
     Console(Vec<u8>),
     Journal(JournalEntry),
+    /// The path of a log file relative to `/var/log`, and the bytes that were appended to it.
+    ServiceLog(String, Vec<u8>),
 }
 
 /// The output of the boot that is in progress.

@@ -1,5 +1,5 @@
 //! Receives all that one machine sends without being asked: its console, its journal, the output of
-//! its jobs, the reports of sanitizers, coverage counters and the hits of *watches*, which are
+//! its jobs, its services' log files, the reports of sanitizers, coverage counters and the hits of *watches*, which are
 //! breakpoints that the test script has set.
 //!
 //! The texts are written to files in `machines/NAME/`. The last part of each is also kept in memory,
@@ -13,18 +13,19 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use store_agent::JournalEntry;
 use store_agent::monitoring::WatchUpdate;
+use store_agent::{JobProgress, JournalEntry};
 use store_core::{Error, ErrorKind, Result};
 use store_machine::Observer;
 
 use super::boot_recording::{BootMessage, BootRecording};
 use super::counters::CounterBuffer;
+use super::job::{JobLog, JobLogState};
 use super::journal::RecentJournal;
+use super::services::ServiceLogs;
 use super::transcript::Transcript;
-use super::{BranchLog, LogFile, abbreviate, quote_tail};
+use super::{BranchLog, LogFile, MergedLog, abbreviate, quote_tail};
 use crate::change_signal::ChangeSignal;
-use crate::clock::NetworkClock;
 use crate::watches::{MachineWatches, WatchTable};
 
 /// The user is told of this many exits of a job that is restarted again and again. Its log has the
@@ -49,25 +50,22 @@ pub(crate) struct MachineLog {
     jobs: HashMap<String, Mutex<JobLog>>,
     console: Mutex<LogFile>,
     commands: Mutex<LogFile>,
+    merged_log: Arc<MergedLog>,
     /// Is created with the first entry, so that a machine without systemd has no such file.
     journal_file: Mutex<Option<LogFile>>,
+    service_logs: Mutex<ServiceLogs>,
     recent_journal: Mutex<RecentJournal>,
     transcript: Mutex<Transcript>,
     boot_recording: Mutex<BootRecording>,
     /// The first sanitizer report since the last call of `check_sanitizers`.
     sanitizer_finding: Mutex<Option<String>>,
-    /// Is notified of each new line of the transcript, and of each QMP event.
+    /// The first oneshot job that has failed since the last call of `check_oneshot_jobs`, and the agent's
+    /// reason.
+    failed_oneshot_job: Mutex<Option<(String, String)>>,
+    /// Is notified of each new line of the transcript, of each QMP event, and of the progress of jobs.
     changes: ChangeSignal,
     pub counters: Mutex<CounterBuffer>,
     pub watches: MachineWatches,
-}
-
-struct JobLog {
-    file: LogFile,
-    exit_count: u32,
-    /// If the job last ended with an error, a text such as "ended with status 1", with its last
-    /// output.
-    last_failure: Option<String>,
 }
 
 /// A job or a systemd unit that last ended with an error.
@@ -84,19 +82,12 @@ pub(crate) struct FailedService {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedMachineLog {
     console_tail: Vec<u8>,
-    jobs: BTreeMap<String, SavedJobLog>,
+    jobs: BTreeMap<String, JobLogState>,
     recent_journal: RecentJournal,
     transcript: Transcript,
     /// Whether the machine still has to send its final coverage counters.
     expects_dump: bool,
     watches: WatchTable,
-}
-
-#[derive(Serialize, Deserialize)]
-struct SavedJobLog {
-    output_tail: Vec<u8>,
-    exit_count: u32,
-    last_failure: Option<String>,
 }
 
 impl MachineLog {
@@ -106,17 +97,15 @@ impl MachineLog {
         branch_log: &BranchLog,
         name: &str,
         job_names: &[String],
-        clock: Arc<NetworkClock>,
+        merged_log: &Arc<MergedLog>,
         changes: &ChangeSignal,
     ) -> Result<Self> {
         let open = |stem: &str| branch_log.open_file(format!("machines/{name}/{stem}.log"));
         let mut jobs = HashMap::new();
         for job in job_names {
             let file = open(&format!("jobs/{}", job.replace('/', "_")))?;
-            jobs.insert(
-                job.clone(),
-                Mutex::new(JobLog { file, exit_count: 0, last_failure: None }),
-            );
+            let log = JobLog::new(file, merged_log.clone(), format!("{name}/{job}"));
+            jobs.insert(job.clone(), Mutex::new(log));
         }
         Ok(Self {
             branch_log: branch_log.clone(),
@@ -124,14 +113,17 @@ impl MachineLog {
             jobs,
             console: Mutex::new(open("console")?),
             commands: Mutex::new(open("commands")?),
+            merged_log: merged_log.clone(),
             journal_file: Mutex::default(),
+            service_logs: Mutex::default(),
             recent_journal: Mutex::default(),
             transcript: Mutex::default(),
             boot_recording: Mutex::default(),
             sanitizer_finding: Mutex::default(),
+            failed_oneshot_job: Mutex::default(),
             changes: changes.clone(),
             counters: Mutex::default(),
-            watches: MachineWatches::new(clock, changes.clone()),
+            watches: MachineWatches::new(merged_log.clock.clone(), changes.clone()),
         })
     }
 
@@ -141,7 +133,9 @@ impl MachineLog {
         self.console.lock().tail.clear();
         self.recent_journal.lock().failed_units.clear();
         for job in self.jobs.values() {
-            job.lock().last_failure = None;
+            let state = &mut job.lock().state;
+            state.last_failure = None;
+            state.progress = JobProgress::Idle;
         }
         self.transcript.lock().clear();
     }
@@ -162,6 +156,7 @@ impl MachineLog {
             match message {
                 BootMessage::Console(bytes) => self.console(bytes),
                 BootMessage::Journal(entry) => self.journal(entry),
+                BootMessage::ServiceLog(file, bytes) => self.service_log(file, bytes),
             }
         }
     }
@@ -171,11 +166,27 @@ impl MachineLog {
         self.commands.lock().append(bytes);
     }
 
-    /// Keeps the last exit of a job out of error messages, because the script has stopped the job.
+    /// Keeps the last exit of a job out of error messages, because the script has stopped or started it.
     pub(crate) fn clear_job_failure(&self, name: &str) {
         if let Some(job) = self.jobs.get(name) {
-            job.lock().last_failure = None;
+            job.lock().state.last_failure = None;
         }
+    }
+
+    /// If a job last ended with an error, returns its exit status, and a text such as "ended with status 1".
+    pub(crate) fn last_job_failure(&self, name: &str) -> Option<(i32, String)> {
+        self.jobs.get(name)?.lock().state.last_failure.clone()
+    }
+
+    /// Returns how far the latest start of a job has come.
+    pub(crate) fn job_progress(&self, name: &str) -> JobProgress {
+        self.jobs.get(name).map(|job| job.lock().state.progress.clone()).unwrap_or_default()
+    }
+
+    /// Fails if, since the last call, a oneshot job has failed that the script did not start.
+    pub(crate) fn check_oneshot_jobs(&self) -> Result<()> {
+        let Some((job, reason)) = self.failed_oneshot_job.lock().take() else { return Ok(()) };
+        Err(Error::failure(format!("{}: the oneshot job {job} has failed: {reason}", self.name)))
     }
 
     /// Returns what the console and the journal of this boot have printed from `position` on, and
@@ -235,7 +246,7 @@ impl MachineLog {
         let machine = &self.name;
         let mut services: Vec<FailedService> = Vec::new();
         for (name, job) in &self.jobs {
-            if let Some(failure) = &job.lock().last_failure {
+            if let Some((_, failure)) = &job.lock().state.last_failure {
                 services.push(FailedService {
                     machine: machine.clone(),
                     quoted_unit: None,
@@ -276,15 +287,7 @@ impl MachineLog {
 
     /// Returns the state that a snapshot of the whole network needs besides the log files.
     pub(crate) fn save(&self) -> SavedMachineLog {
-        let jobs = self.jobs.iter().map(|(name, job)| {
-            let job = job.lock();
-            let saved = SavedJobLog {
-                output_tail: job.file.tail.clone(),
-                exit_count: job.exit_count,
-                last_failure: job.last_failure.clone(),
-            };
-            (name.clone(), saved)
-        });
+        let jobs = self.jobs.iter().map(|(name, job)| (name.clone(), job.lock().state.clone()));
         // Each lock is taken in a statement of its own, so that no two are held at once.
         let jobs = jobs.collect();
         let console_tail = self.console.lock().tail.clone();
@@ -302,10 +305,7 @@ impl MachineLog {
         self.counters.lock().expects_dump = saved.expects_dump;
         for (name, saved_job) in saved.jobs {
             if let Some(job) = self.jobs.get(&name) {
-                let mut job = job.lock();
-                job.file.tail = saved_job.output_tail;
-                job.exit_count = saved_job.exit_count;
-                job.last_failure = saved_job.last_failure;
+                job.lock().state = saved_job;
             }
         }
         self.console.lock().tail = saved.console_tail;
@@ -356,6 +356,9 @@ impl Observer for MachineLog {
                 self.job_output(job, format!("{text}\n").as_bytes());
             }
         }
+        if job.is_none() || *by_systemd {
+            self.merged_log.add(&self.name, &format!("{source}: {text}"));
+        }
         let line = format!("[{:12.6}] {source}: {text}\n", time.as_secs_f64());
         self.append_to_transcript(line.as_bytes());
 
@@ -377,23 +380,46 @@ impl Observer for MachineLog {
 
     fn job_output(&self, name: &str, bytes: &[u8]) {
         if let Some(job) = self.jobs.get(name) {
-            job.lock().file.append(bytes);
+            job.lock().add_output(bytes);
         }
     }
 
     fn job_ended(&self, name: &str, status: i32) {
         let Some(job) = self.jobs.get(name) else { return };
         let mut job = job.lock();
-        let output =
-            if status == 0 { String::new() } else { quote_tail("its output", &job.file.tail) };
-        let description = format!("ended with status {status}{output}");
-        job.exit_count = job.exit_count.saturating_add(1);
-        if job.exit_count <= MAX_EXITS_SHOWN {
+        let description = job.add_exit(status);
+        if job.state.exit_count <= MAX_EXITS_SHOWN {
             self.branch_log.show(&format!("{}: the job {name} {description}", self.name));
         }
-        job.last_failure = (status != 0).then_some(description);
-        job.file.append(format!("[ended with status {status}]\n").as_bytes());
-        job.file.tail.clear();
+    }
+
+    fn job_progress(&self, name: &str, progress: JobProgress) {
+        let Some(job) = self.jobs.get(name) else { return };
+        if let JobProgress::Failed { reason, fails_test: true, .. } = &progress {
+            self.failed_oneshot_job.lock().get_or_insert_with(|| (name.to_owned(), reason.clone()));
+        }
+        let previous = std::mem::replace(&mut job.lock().state.progress, progress.clone());
+        let source = format!("{}/{name}", self.name);
+        match progress {
+            JobProgress::Waiting(dependency) => {
+                self.merged_log.add(&source, &format!("[waiting for {dependency}]"));
+            }
+            JobProgress::Ready if previous.is_pending() => self.merged_log.add(&source, "[ready]"),
+            _ => {}
+        }
+        self.changes.notify();
+    }
+
+    fn service_log(&self, file: &str, bytes: &[u8]) {
+        let message = || BootMessage::ServiceLog(file.into(), bytes.into());
+        self.boot_recording.lock().add(file.len() + bytes.len(), message);
+        self.service_logs.lock().append(
+            &self.branch_log,
+            &self.merged_log,
+            &self.name,
+            file,
+            bytes,
+        );
     }
 
     fn coverage_chunk(&self, piece: &[u8]) {
@@ -448,8 +474,8 @@ mod tests {
 
     /// Creates the log of a machine "m" that has one job, "web".
     fn machine_log(captured: &CapturedLog) -> MachineLog {
-        let clock = Arc::new(NetworkClock::from_host());
-        MachineLog::new(&captured.log, "m", &["web".into()], clock, &ChangeSignal::default())
+        let merged_log = captured.merged_log();
+        MachineLog::new(&captured.log, "m", &["web".into()], &merged_log, &ChangeSignal::default())
             .unwrap()
     }
 
@@ -473,7 +499,13 @@ mod tests {
         log.journal(&entry("other.service", "exited", Some(3)));
         log.journal(&entry("fixed.service", "exited", Some(4)));
         log.journal(&entry("fixed.service", "exited", Some(0)));
-        assert_eq!(captured.read("machines/m/jobs/web.log"), "no config\n[ended with status 2]\n");
+        assert_eq!(
+            captured.read("machines/m/jobs/web.log"),
+            "00:00:00.000 no config\n00:00:00.000 [ended with status 2]\n"
+        );
+        let merged = captured.read("merged.log");
+        assert!(merged.starts_with("00:00:00.000 m/web            | no config\n"), "{merged}");
+        assert_eq!(merged.matches("no config").count(), 1);
 
         let failures = log.describe_failed_services();
         assert_eq!(failures.len(), 2);

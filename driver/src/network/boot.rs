@@ -83,7 +83,7 @@ impl MachineBoot<'_> {
         let manifest = &self.node.manifest;
         let stages = SetupStages::new(manifest, None);
         self.power_on()?;
-        self.run(AgentCommand::EnterRoot { shows_layers: manifest.tracks_changes })?;
+        self.enter_root()?;
         self.start_system(None, &stages)?;
         self.finish_boot()?;
         let neighbours = neighbours::static_neighbours(&self.network.context.manifests, manifest);
@@ -116,7 +116,7 @@ impl MachineBoot<'_> {
         }
         if restored_layer < Some(BootLayer::System) {
             self.run(AgentCommand::SetClock(network.clock.now()))?;
-            self.run(AgentCommand::EnterRoot { shows_layers: node.manifest.tracks_changes })?;
+            self.enter_root()?;
             if let Some(early_boot) = early_boot {
                 if let Some(problem) = self.run_early_boot(early_boot, &stages)? {
                     let name = node.name();
@@ -163,6 +163,12 @@ impl MachineBoot<'_> {
         self.node.log.begin_boot();
         LaunchedMachine::launch(self.network, self.node, None)?.attach_to(self.node);
         Ok(())
+    }
+
+    fn enter_root(&self) -> Result<()> {
+        let manifest = &self.node.manifest;
+        let keeps_run = manifest.runs_image() && !manifest.systemd;
+        self.run(AgentCommand::EnterRoot { shows_layers: manifest.tracks_changes, keeps_run })
     }
 
     /// Has systemd start only the early units, which many machines have in common. If systemd has
@@ -221,7 +227,7 @@ impl MachineBoot<'_> {
     }
 
     /// Does what no boot snapshot holds: it starts measuring coverage, and starts the machine's
-    /// background programs (its option `jobs`) if the agent runs those instead of systemd.
+    /// background programs (its option `jobs`) unless systemd has started them.
     fn finish(&self, stages: SetupStages) -> Result<()> {
         let node = self.node;
         node.state().has_booted_before = true;
@@ -303,5 +309,6 @@ impl LaunchedMachine {
         state.is_paused = false;
         state.is_shutting_down = false;
         state.needs_restart = false;
+        state.relayed_progress.clear();
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use store_agent::AgentCommand;
 use store_core::Result;
 
-use super::{TestNetwork, boot, measurements};
+use super::{TestNetwork, boot, jobs, measurements, run_in_parallel};
 use crate::capacity;
 use crate::deadline::Deadline;
 use crate::node::NetworkNode;
@@ -18,8 +18,21 @@ use crate::watches::WatchEnd;
 /// How long a shutdown may take if the script gives no timeout.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Boots a machine, unless it is on. `line` is the line of the script that needs the machine.
+/// Boots a machine, unless it is on. The machines that its background programs (jobs) wait for are booted
+/// at the same time. `line` is the line of the script that needs the machine.
 pub(crate) fn start(
+    network: &TestNetwork<'_>,
+    node: &Arc<NetworkNode>,
+    line: Option<usize>,
+) -> Result<()> {
+    if node.is_on() {
+        // This waits for the end of the boot, if another call is still booting the machine.
+        return start_alone(network, node, line);
+    }
+    run_in_parallel(jobs::with_dependencies(network, node), |node| start_alone(network, node, line))
+}
+
+fn start_alone(
     network: &TestNetwork<'_>,
     node: &Arc<NetworkNode>,
     line: Option<usize>,

@@ -15,11 +15,12 @@ use crate::change_signal::ChangeSignal;
 use crate::context::TestContext;
 use crate::deadline::{Deadline, HEALTH_CHECK_INTERVAL, POLL_INTERVAL, timeout_error};
 use crate::logs::BranchLog;
-use crate::node::NetworkNode;
+use crate::node::{NetworkNode, relay_progress};
 use crate::timeline::Timeline;
 
 /// Watches over the machines and the timeouts of one network. It has no thread of its own: the
-/// checks are made by the threads that wait.
+/// checks are made by the threads that wait. Each check also tells the machines how far the other machines'
+/// background programs (jobs) have started.
 pub(crate) struct NetworkWatchdog<'a> {
     context: &'a TestContext<'a>,
     log: &'a BranchLog,
@@ -89,6 +90,7 @@ impl<'a> NetworkWatchdog<'a> {
             let timeout = state.exceeded_timeout(self.context.elapsed(), self.timeline.elapsed());
             let crash = self.nodes.iter().find_map(|node| node.check_health(self.log).err());
             state.failure = crash.or(timeout);
+            relay_progress(&self.nodes);
             if let Some(permit) = self.permit {
                 permit.memory.lock().update_if_due(|| self.used_memory_mib());
             }

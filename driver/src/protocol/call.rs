@@ -223,6 +223,8 @@ pub(crate) enum SessionCall {
     /// Shows a failure with what may explain it, before the client opens a prompt.
     Explain {
         message: String,
+        /// The line of `testScript` that has failed.
+        failed_line: Option<usize>,
     },
 }
 
@@ -413,6 +415,10 @@ pub(crate) enum MachineAction {
         host_port: u16,
         port: u16,
         address: Option<String>,
+    },
+    /// Asks for the port on the host that leads to `port`, and forwards a free port if there is none.
+    HostPort {
+        port: u16,
     },
     Connect {
         port: u16,

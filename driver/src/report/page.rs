@@ -20,6 +20,7 @@ use super::{
     CallRecord, PAGE_FILE, SUBTEST_CALL, ScriptFailure, SubtestResult, TestReport, WatchRecord,
 };
 use crate::backends::NO_ACCELERATOR;
+use crate::logs::MERGED_LOG_FILE;
 
 /// The page shows this many of the script's first calls, such as `machine.succeed(…)`, and as many
 /// of its last.
@@ -160,12 +161,14 @@ fn read_screenshots<'a>(report: &'a TestReport, directory: &Path) -> Vec<Screens
     screenshots
 }
 
-/// Reads the end of the script's log and of each machine's logs. Empty logs are left out.
+/// Reads the end of the merged log, of the script's log and of each machine's logs. Empty logs are left out.
 fn read_logs<'a>(report: &'a TestReport, directory: &Path) -> Vec<LogExcerpt<'a>> {
     let is_log = |path: &&String| {
-        *path == "script.log" || path.starts_with("machines/") && path.ends_with(".log")
+        [MERGED_LOG_FILE, "script.log"].contains(&path.as_str())
+            || path.starts_with("machines/") && path.ends_with(".log")
     };
-    let paths: Vec<_> = report.files.iter().filter(is_log).collect();
+    let mut paths: Vec<_> = report.files.iter().filter(is_log).collect();
+    paths.sort_by_key(|path| *path != MERGED_LOG_FILE);
     let max_bytes = MAX_BYTES_PER_LOG.min(MAX_TOTAL_LOG_BYTES / paths.len().max(1) as u64);
     let mut logs = Vec::new();
     for path in paths {

@@ -18,7 +18,7 @@ use super::{
 const SAVED_DIRECTORY: &str = "saved";
 /// The names that `store` uses in every result. A test that has several scenarios (cases) also
 /// reserves [`CASES_DIRECTORY`].
-const RESERVED_NAMES: [&str; 8] = [
+const RESERVED_NAMES: [&str; 9] = [
     JSON_FILE,
     JUNIT_FILE,
     PAGE_FILE,
@@ -27,6 +27,7 @@ const RESERVED_NAMES: [&str; 8] = [
     COVERAGE_SAMPLES_DIRECTORY,
     "machines",
     "script.log",
+    crate::logs::MERGED_LOG_FILE,
 ];
 
 /// Moves the contents of `saved`, the directory that the script wrote to, into `result`.

@@ -11,6 +11,7 @@ const HOSTILE: &str = "<i a=\"b\">&\x1b";
 fn hostile_report() -> TestReport {
     let text = || HOSTILE.to_owned();
     let call = |method: &str, start, seconds| CallRecord {
+        location: None,
         machine: text(),
         call: method.into(),
         subject: text(),

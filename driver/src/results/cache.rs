@@ -68,6 +68,7 @@ impl<'a> CaseCache<'a> {
             return Ok(());
         }
         let object = job.store.add_source("vm-case", HashedFiles::read(directory, None)?)?;
+        self.context.protect_private_data(&object)?;
         job.cache_object(&tree.case_key(case).path(), &object)
     }
 

@@ -202,6 +202,13 @@ impl CopiedSource {
     }
 }
 
+/// Returns whether Git ignores the file or directory at `path`, or a part of it. If Git fails, it may.
+pub(crate) fn may_be_ignored(path: &Path) -> bool {
+    let Some(repository) = path.parent().and_then(enclosing_repository) else { return false };
+    let overlaps = |ignored: &PathBuf| path.starts_with(ignored) || ignored.starts_with(path);
+    list_ignored(repository, &[path]).map_or(true, |ignored| ignored.iter().any(overlaps))
+}
+
 fn is_repository(directory: &Path) -> bool {
     directory.join(".git").exists()
 }

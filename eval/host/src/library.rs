@@ -23,6 +23,18 @@ pub(crate) fn entry(path: &Path) -> Option<&'static DirEntry<'static>> {
 }
 
 /// Returns the example test that `store init` writes.
-pub fn template() -> &'static [u8] {
-    FILES.get_file("templates/default.nix").expect("the library has a template").contents()
+pub fn template() -> &'static str {
+    template_text("templates/default.nix")
+}
+
+/// Returns the test that `store init` writes beside the Compose file called `file_name`.
+pub fn compose_template(file_name: &str) -> String {
+    template_text("templates/compose.nix").replace("compose.yaml", file_name)
+}
+
+fn template_text(path: &str) -> &'static str {
+    FILES
+        .get_file(path)
+        .and_then(|file| file.contents_utf8())
+        .expect("the library has the template")
 }

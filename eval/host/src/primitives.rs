@@ -6,6 +6,7 @@
 
 mod converge;
 mod debian;
+mod images;
 mod python;
 mod variants;
 
@@ -29,6 +30,7 @@ pub(crate) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     register_utilities(evaluator);
     variants::register(evaluator, host);
     python::register(evaluator, host);
+    images::register(evaluator, host);
     converge::register(evaluator);
 }
 

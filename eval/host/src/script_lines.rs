@@ -14,6 +14,7 @@ use store_core::STORE_DIR;
 use store_driver::ScriptFailure;
 
 /// A file in which a test script or the steps of cases are written.
+#[derive(Clone)]
 pub(crate) struct ScriptSource {
     pub path: PathBuf,
     /// The name of the file in messages.
@@ -22,8 +23,8 @@ pub(crate) struct ScriptSource {
     pub line_offset: usize,
 }
 
-/// Returns the location of a failure as `FILE:LINE`. If none of `sources` has the failed line, quotes
-/// the line instead. Returns `None` if the failure did not occur at any line.
+/// Returns the location of a failure as `FILE:LINE`. Returns `None` if none of `sources` has the failed
+/// line, or if the failure did not occur at any line.
 pub(crate) fn locate_failure<'a>(
     failure: &ScriptFailure,
     sources: impl IntoIterator<Item = &'a ScriptSource>,
@@ -64,9 +65,15 @@ pub(crate) fn locate_failure<'a>(
         };
         return Some(format!("{}:{}", source.display_name, number?));
     }
+    None
+}
+
+/// Describes the line of a failure that [`locate_failure`] cannot find in any file.
+pub(crate) fn quote_failed_line(failure: &ScriptFailure) -> Option<String> {
+    let text = failure.source_line.as_ref()?;
     match failure.case {
-        Some(_) => Some(format!("`{failed_text}`")),
-        None => Some(format!("line {script_line} of testScript, `{failed_text}`")),
+        Some(_) => Some(format!("`{text}`")),
+        None => Some(format!("line {} of testScript, `{text}`", failure.line?)),
     }
 }
 

@@ -4,6 +4,9 @@
 //! script. A *case* is one scenario of a test, which consists of *steps*, each a piece of Python.
 //! The *Nix library* is the code in the repository's `lib/`, which is embedded in `store`.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use store_core::{Error, Store, StorePath};
 use store_eval::{Evaluator, NixValue, ValueKind};
 
@@ -108,6 +111,26 @@ impl SpecTest {
     pub fn locate_failure(&self, failure: &store_driver::ScriptFailure) -> Option<String> {
         let step_sources = if failure.case.is_some() { &self.step_sources[..] } else { &[] };
         script_lines::locate_failure(failure, step_sources.iter().chain(&self.script_source))
+            .or_else(|| script_lines::quote_failed_line(failure))
+    }
+
+    /// Returns the function with which the test's report names the file and the line of each call. A file is
+    /// named relative to `directory`, or else without its directory, because a report may be shared.
+    pub fn line_locator(&self, directory: &Path) -> store_driver::LineLocator {
+        let shorten = |source: &ScriptSource| {
+            let name =
+                source.path.strip_prefix(directory).ok().or(source.path.file_name().map(Path::new));
+            ScriptSource {
+                display_name: name.unwrap_or(&source.path).display().to_string(),
+                ..source.clone()
+            }
+        };
+        let script_source = self.script_source.as_ref().map(shorten);
+        let step_sources: Vec<_> = self.step_sources.iter().map(shorten).collect();
+        Arc::new(move |position| {
+            let step_sources = if position.case.is_some() { &step_sources[..] } else { &[] };
+            script_lines::locate_failure(position, step_sources.iter().chain(&script_source))
+        })
     }
 
     /// Returns the errors for a failed run of this test. Each failed step of a case gives one

@@ -11,11 +11,11 @@
 
 pub mod container;
 mod instrumentation;
+mod job;
 pub mod monitoring;
 mod setup;
 pub mod tracking;
 
-use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use crate::instrumentation::*;
+pub use crate::job::*;
 pub use crate::setup::*;
 
 /// The tag of the virtio-fs device. Its top directory holds `root`, the machine's root file system,
@@ -40,6 +41,14 @@ pub const JOURNAL_SOCKET: &str = "/run/store/journal";
 pub const LAYERS_DIR: &str = "/run/store/layers";
 /// The command-line argument that makes the agent run beside systemd, instead of as process 1.
 pub const BESIDE_SYSTEMD_MODE: &str = "beside";
+
+/// In the bash of a machine that runs a container image, this shell variable holds
+/// [`ImageEnvironment::tools`]. It is not set on other machines.
+pub const TOOLS_VARIABLE: &str = "_store_tools";
+/// The start of bash's function `command_not_found_handle`. It runs the missing program from the directory
+/// in [`TOOLS_VARIABLE`], if that has it.
+pub const RUN_FALLBACK_PROGRAM: &str =
+    r#"if [[ ${_store_tools-} && -f $_store_tools/$1 ]]; then exec "$_store_tools/$@"; fi"#;
 
 /// A type that [`send`] and [`receive`] can transfer.
 pub trait Message: Serialize + DeserializeOwned {
@@ -80,17 +89,19 @@ pub enum AgentCommand {
     SkipTime { from: Duration, to: Duration },
     /// Sets the wall clock to this time since the Unix epoch.
     SetClock(Duration),
-    /// Switches from the initramfs to the Debian root file system. Before this request, all
+    /// Switches from the initramfs to the machine's root file system. Before this request, all
     /// machines with the same kernel are identical.
     EnterRoot {
         /// Whether to mount the overlay's two layers in [`LAYERS_DIR`], which `Track` needs.
         shows_layers: bool,
+        /// Whether `/run` stays a part of the root file system, as in Docker, instead of being a tmpfs.
+        keeps_run: bool,
     },
     /// Adds entries to the kernel's neighbour table. These entries do not count towards the table's
     /// size limit, which all containers of a host share.
     AddNeighbours(Vec<Neighbour>),
-    /// Sets the environment variables of all later commands and jobs.
-    SetEnvironment(BTreeMap<String, String>),
+    /// Sets the environment of all later commands and jobs.
+    SetEnvironment(CommandEnvironment),
     /// Applies a machine's configuration, except for its jobs. The host may split the configuration
     /// over several requests. `first` says whether this is the machine's first boot. Changes that
     /// persist on the disk are made only then.
@@ -119,8 +130,11 @@ pub enum AgentCommand {
     /// Waits until systemd has reached its default target, or has stopped making progress. The
     /// status is the number of failed units.
     FinishBoot,
-    /// Starts these jobs in order, supervised by the agent.
+    /// Registers the machine's jobs. Those that start with the machine are started in order, or as soon as
+    /// their dependencies are ready.
     StartJobs(Vec<Job>),
+    /// Passes on the progress of another machine's job, for which a job of this machine waits.
+    SetRemoteProgress(JobId, JobProgress),
     /// Runs a bash command line. The request ends when bash exits, even if background processes
     /// remain.
     Execute { line: String, input: CommandInput },
@@ -142,7 +156,8 @@ pub enum AgentCommand {
     Resize(u32, TerminalSize),
     /// Waits until the condition holds. Fails as soon as the condition can no longer come true.
     Wait(Condition),
-    /// Starts, stops or signals the named job, which the agent supervises.
+    /// Starts, stops or signals a job from `StartJobs`. The start of a oneshot job ends when the job does,
+    /// with the status 1 if the job has failed.
     Job(String, JobAction),
     /// Starts to send sanitizer findings as they appear, and arranges for a last [`CoverageDump`]
     /// before the machine powers off.
@@ -200,10 +215,10 @@ pub enum Condition {
         /// Whether to accept any service that has ended successfully, not only a oneshot service.
         may_have_ended: bool,
     },
-    /// The job is running.
+    /// The job from `StartJobs` is ready.
     Job {
         name: String,
-        /// Whether to also accept a job that has ended successfully.
+        /// Whether to accept any job that has ended successfully, not only a oneshot job.
         may_have_ended: bool,
     },
 }
@@ -244,6 +259,16 @@ pub enum Event {
     JobEnded {
         job: String,
         status: i32,
+    },
+    JobProgress {
+        job: String,
+        progress: JobProgress,
+    },
+    /// Bytes that were appended to a service's log. `file` is the log's path relative to `/var/log`.
+    ServiceLog {
+        file: String,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
     },
     Journal(JournalEntry),
     /// A piece of an encoded [`CoverageDump`]. An empty piece ends the dump.

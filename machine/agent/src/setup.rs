@@ -10,6 +10,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Job;
+
 /// A machine's configuration. The agent applies the fields in this order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,8 +29,11 @@ pub struct Setup {
     pub routes: Vec<Route>,
     /// Paths relative to `/proc/sys`, with the values to write.
     pub sysctl: BTreeMap<String, String>,
+    /// These are sorted by their paths.
+    pub volumes: Vec<VolumeMount>,
     pub scripts: Vec<SetupScript>,
-    /// The jobs that the agent supervises, in the order in which they start.
+    /// The jobs, each after the jobs that it waits for. With systemd, this is empty if systemd can start
+    /// all the jobs by itself, and nothing waits for any of them.
     pub jobs: Vec<Job>,
 }
 
@@ -145,23 +150,31 @@ pub struct SetupScript {
     pub once: bool,
 }
 
-/// A background program that the agent supervises in a machine without systemd.
+/// A mount point of a machine that runs a container image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
-    pub name: String,
-    pub command: Vec<String>,
-    pub user: String,
-    pub environment: BTreeMap<String, String>,
-    pub restart: Restart,
+#[serde(rename_all = "camelCase")]
+pub struct VolumeMount {
+    pub path: String,
+    pub read_only: bool,
+    /// The mount options of a tmpfs. With `None`, the root file system's own files stay at `path`.
+    pub tmpfs: Option<String>,
 }
 
-/// When the agent restarts a job whose process has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Restart {
-    No,
-    OnFailure,
-    Always,
+/// What all commands and jobs of a machine start with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CommandEnvironment {
+    pub variables: BTreeMap<String, String>,
+    /// This is set if the machine's root file system is a container image.
+    pub image: Option<ImageEnvironment>,
+}
+
+/// How commands run in a container image, which need not have a shell.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImageEnvironment {
+    /// A directory with a statically linked `bash`, and with BusyBox's programs.
+    pub tools: String,
+    /// The image's working directory.
+    pub directory: String,
 }
 
 impl Interface {

@@ -77,7 +77,8 @@ pub(super) fn check(manifest: &Manifest, users: &UserMapping) -> Result<()> {
     if let UserMapping::OnlyRoot(reason) = users {
         let reason = format!("several users, and {reason}");
         let user = setup.users.iter().find(|user| user.name != "root");
-        let job = setup.jobs.iter().find(|job| job.user != "root");
+        let job =
+            setup.jobs.iter().find(|job| !["root", "0", "root:root", "0:0"].contains(&&*job.user));
         let file = setup.files.iter().find(|file| file.owner.is_some());
         let options = [
             user.map(|user| format!("users.users.{}", user.name)),

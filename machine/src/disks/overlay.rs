@@ -154,7 +154,7 @@ mod tests {
                 0 => {
                     let writer = SnapshotWriter::new(&store).unwrap();
                     writer.add_image("m", vec![disk.changes()], None).unwrap();
-                    let image = writer.finish("test", None).unwrap().image("m");
+                    let image = writer.finish("test").unwrap().image("m");
                     let base = image.open_disks(&store).unwrap().remove(0);
                     if rng.bool() {
                         disk.rebase(base.clone());

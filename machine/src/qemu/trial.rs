@@ -112,7 +112,7 @@ impl RunningTrial {
         self.boot_and_save(&*guest, &disks, &writer)
             .map_err(|error| host_fault(&*guest).unwrap_or(error))?;
         drop(guest);
-        let image = writer.finish(GUEST_NAME, None)?.image(GUEST_NAME);
+        let image = writer.finish(GUEST_NAME)?.image(GUEST_NAME);
 
         self.step = "be restored from a snapshot";
         let (guest, _disks) = self.launch(Some(&image))?;
@@ -129,7 +129,7 @@ impl RunningTrial {
         request(guest, AgentCommand::Ping, boot_timeout)?;
 
         self.step = "read its files over virtio-fs";
-        request(guest, AgentCommand::EnterRoot { shows_layers: false }, timeout)?;
+        request(guest, AgentCommand::EnterRoot { shows_layers: false, keeps_run: false }, timeout)?;
         check_file(guest, FIRST_FILE, timeout)?;
 
         self.step = "be saved in a snapshot";

@@ -13,12 +13,18 @@ use std::path::Path;
 
 use store_core::{
     CAHash, CachedResult, DerivationOutput, Digest, EntryKind, IgnoredFiles, IgnoredFilesTable,
-    ObjectInfo, Result, Store, StorePath,
+    ObjectInfo, PRIVATE_MARKER_NAME, Result, Store, StorePath,
 };
 
-/// The built-in builders whose outputs are directories of `.deb` files that were downloaded or that the
-/// user has supplied. Those outputs are treated like downloads.
-const DEB_COPYING_BUILDERS: [&str; 2] = ["builtin:debian-gather", "builtin:debian-local"];
+/// The built-in builders whose outputs only hold copies of files that were downloaded or that the user has
+/// supplied: `.deb` files, the layers of container images, and the files that are mounted into an image.
+/// Those outputs are treated like downloads.
+const COPYING_BUILDERS: [&str; 4] = [
+    "builtin:debian-gather",
+    "builtin:debian-local",
+    "builtin:image-layer",
+    "builtin:image-volumes",
+];
 
 /// What to upload in addition to the closures of the requested objects.
 #[derive(Clone, Copy, Default)]
@@ -183,7 +189,7 @@ impl UploadRules<'_> {
             return info.content_address.is_some() && info.references.is_empty();
         };
         derivation.outputs.values().any(|output| matches!(output, DerivationOutput::Fixed(_)))
-            || DEB_COPYING_BUILDERS.iter().any(|builder| derivation.builder == *builder)
+            || COPYING_BUILDERS.iter().any(|builder| derivation.builder == *builder)
     }
 }
 
@@ -259,8 +265,9 @@ impl<'a> PrivacyCheck<'a> {
     fn is_private(&mut self, info: &ObjectInfo) -> Result<bool> {
         let object = &info.path;
         if self.private_sources.contains_key(object) {
-            self.reasons
-                .insert(object.clone(), format!("it is a copy of {}", self.describe(object)));
+            let is_marked = self.private_sources[object] == IgnoredFiles::for_private_marker();
+            let verb = if is_marked { "may contain" } else { "is a copy of" };
+            self.reasons.insert(object.clone(), format!("it {verb} {}", self.describe(object)));
             return Ok(true);
         }
         if self.private_source_of(info)?.is_none() {
@@ -270,6 +277,12 @@ impl<'a> PrivacyCheck<'a> {
         for source in self.store.closure(&info.deriver)? {
             if !self.private_sources.contains_key(&source) {
                 continue;
+            }
+            // The data that the marker stands for is not in any file, so a copy of it cannot be recognised.
+            if source.name() == PRIVATE_MARKER_NAME {
+                self.reasons
+                    .insert(object.clone(), format!("it may contain {}", self.describe(&source)));
+                return Ok(true);
             }
             if !self.digests_by_source.contains_key(&source) {
                 self.digests_by_source.insert(source.clone(), self.ignored_digests(&source)?);
@@ -324,6 +337,9 @@ impl<'a> PrivacyCheck<'a> {
     /// Names a private source by its path on the host, and says which of its files are ignored.
     fn describe(&self, source: &StorePath) -> String {
         let ignored = &self.private_sources[source];
+        if *ignored == IgnoredFiles::for_private_marker() {
+            return "a Compose file's variables or secrets, or the files of an image that is not in Git".into();
+        }
         let origin = ignored.origin.display();
         match &ignored.error {
             Some(error) => format!("{origin}, which may hold files that Git ignores ({error})"),

@@ -42,8 +42,10 @@ impl Guest {
         let _qemu = ChildGuard(qemu.spawn().unwrap());
         let mut guest = Self { agent: BufReader::new(listener.accept().unwrap().0), _qemu };
         assert_eq!(receive::<Event>(&mut guest.agent).unwrap(), Event::Hello);
-        guest.call_agent(AgentCommand::EnterRoot { shows_layers: false });
-        guest.call_agent(AgentCommand::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
+        guest.call_agent(AgentCommand::EnterRoot { shows_layers: false, keeps_run: false });
+        let variables = [("PATH".into(), "/usr/bin".into())].into();
+        let environment = store_agent::CommandEnvironment { variables, image: None };
+        guest.call_agent(AgentCommand::SetEnvironment(environment));
         guest
     }
 

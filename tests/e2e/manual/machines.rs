@@ -37,6 +37,16 @@ pub(super) fn a_debian_service_is_configured_through_etc(spec: &Block) {
     assert!(project.read("result/machines/machine/journal.log").contains("port=6400"));
 }
 
+pub(super) fn an_api_waits_for_its_migration(jobs: &Block) {
+    let project = Project::with_spec(&format!(
+        r#"{{ defaults.systemd.enable = false; nodes.app = {{ {} }};
+          nodes.db.jobs.listen.exec = [ "perl" "-MIO::Socket::INET" "-e" "$s = IO::Socket::INET->new(LocalPort => 5432, Listen => 9); sleep" ];
+          testScript = "app.wait_for_job('api'); app.start_job('backup'); app.succeed('grep 1 /var/backups/srv/serving')"; }}"#,
+        jobs.text
+    ));
+    project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
+}
+
 pub(super) fn a_kernel_module_is_built_and_loaded(node: &Block) {
     let project = Project::with_packages();
     project.copy_project("kernel-module");

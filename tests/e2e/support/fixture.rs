@@ -114,6 +114,12 @@ impl Project {
     /// command must succeed.
     pub(crate) fn with_mirror(&self, args: &[&str]) {
         let mut store = store_with_host_mirror();
+        // Container images come from the registry that the project's settings name, and never from a public one.
+        let settings =
+            fs::read_to_string(self.home().join(".config/store/config.toml")).unwrap_or_default();
+        let settings: toml::Table = settings.parse().unwrap();
+        let registry = settings.get("registry-mirror").and_then(toml::Value::as_str);
+        store.env("STORE_REGISTRY_MIRROR", registry.unwrap_or("127.0.0.1:1"));
         Run::of(
             store.args(args).current_dir(&self.directory).env("STORE_ROOT", &self.store_directory),
         )

@@ -23,6 +23,7 @@ with pkgs;
   ((import <store/pkgs/debian.nix>).tree { name = "nix"; packages = "nix-bin"; })
   ((import <store/pkgs/debian.nix>).tree { name = "apparmor"; packages = "apparmor"; })
   ((import <store/pkgs/debian.nix>).tree { name = "squid"; packages = "squid"; })
+  ((import <store/pkgs/debian.nix>).tree { name = "image-programs"; packages = "docker-registry skopeo umoci"; })
   ((import <store/pkgs/debian.nix>).tree { name = "pip"; packages = "python3-pip"; })
   (runTest { nodes.machine = { systemd.enable = false; environment.systemPackages = [ (pythonEnv { requirements = [ ]; }) ]; }; testScript = ""; })
   (rootWith [ (pythonEnv { requirements = [ ]; }) ])

@@ -9,6 +9,7 @@
 use std::collections::BTreeSet;
 
 use crate::cases::{printed, script_only};
+use crate::images::make_layout;
 use crate::support::{Project, Run, STORE, nonce};
 
 /// The commands that can answer from a cached verdict.
@@ -43,6 +44,11 @@ const FLAGS_NOT_IN_KEY: &[(&str, &str, &str)] = &[
         CACHING_COMMANDS,
         "--root --mirrors --archive --keyring --substituter --trusted-key --secret-key --locked --offline",
         "They choose where objects come from. The lock file and signatures decide the objects' contents.",
+    ),
+    (
+        CACHING_COMMANDS,
+        "--registry-mirror --image-builder",
+        "They choose where a container image comes from. The digests of its layers are in the key.",
     ),
     (
         CACHING_COMMANDS,
@@ -88,8 +94,7 @@ const FLAGS_NOT_IN_KEY: &[(&str, &str, &str)] = &[
 
 /// The keys of `config.toml`. Each is the default of a flag in [`FLAGS_NOT_IN_KEY`], except for
 /// `max-size`, which decides only how long results are kept.
-const SETTINGS: &str =
-    "root max-size mirrors archive keyring substituters trusted-keys secret-key limits";
+const SETTINGS: &str = "root max-size mirrors archive keyring registry-mirror image-builder substituters trusted-keys secret-key limits";
 
 /// For each option of a test that is part of the key, a value that has to change the key.
 const TEST_OPTIONS_IN_KEY: &[(&str, &str)] = &[
@@ -109,6 +114,13 @@ const TEST_OPTIONS_IN_KEY: &[(&str, &str)] = &[
     ("skipTypeCheck", "skipTypeCheck = true;"),
     ("testScript", "testScript = lib.mkForce \"other\";"),
     ("variants", "variants.debug = [ \"tool\" ];"),
+];
+/// The same for the options that say how to read a Compose file.
+const COMPOSE_OPTIONS_IN_KEY: &[(&str, &str)] = &[
+    ("compose", "compose = lib.mkForce null;"),
+    ("compose.environment", "compose.environment.WORD = \"other\";"),
+    ("compose.files", "compose.files = [ ./override.yaml ];"),
+    ("compose.profiles", "compose.profiles = [ \"extra\" ];"),
 ];
 /// `meta` never reaches the driver. `repositories` only adds to `pkgs`, and a package that is used is in the key.
 const TEST_OPTIONS_NOT_IN_KEY: &str = "meta repositories";
@@ -197,7 +209,11 @@ fn assert_each_changes_key(project: &Project, run: &str, base: &str, changes: &[
 
 #[test]
 fn every_option_of_a_test_is_in_the_key_or_cannot_change_a_verdict() {
-    let listed: BTreeSet<_> = TEST_OPTIONS_IN_KEY.iter().map(|(option, _)| *option).collect();
+    let listed: BTreeSet<_> = TEST_OPTIONS_IN_KEY
+        .iter()
+        .chain(COMPOSE_OPTIONS_IN_KEY)
+        .map(|(option, _)| *option)
+        .collect();
     assert_eq!(options_under("A spec\n"), &listed | &words(TEST_OPTIONS_NOT_IN_KEY));
 
     let project = Project::with_packages();
@@ -207,6 +223,14 @@ fn every_option_of_a_test_is_in_the_key_or_cannot_change_a_verdict() {
       cases.one.steps = "1";
     }"#;
     assert_each_changes_key(&project, "pkgs.runTest", base, TEST_OPTIONS_IN_KEY);
+
+    make_layout(&project, "layout", &["touch file"]);
+    let services = "services: { a: { image: a, command: '${WORD:-word}' }, b: { image: b, command: b, profiles: [extra] } }";
+    project
+        .write("compose.yaml", services)
+        .write("override.yaml", "services: { a: { user: other } }");
+    let base = r#"{ compose.files = [ ./compose.yaml ]; defaults.image.from = ./layout; nodes.c = { }; testScript = ""; }"#;
+    assert_each_changes_key(&project, "pkgs.runTest", base, COMPOSE_OPTIONS_IN_KEY);
 }
 
 #[test]

@@ -62,7 +62,7 @@ impl LiveVolume {
 fn save(store: &Store, [disk, ram]: &mut [LiveVolume; 2]) -> MachineImage {
     let writer = SnapshotWriter::new(store).unwrap();
     writer.add_image("m", vec![disk.changes()], Some(ram.changes())).unwrap();
-    let image = writer.finish("test", None).unwrap().image("m");
+    let image = writer.finish("test").unwrap().image("m");
     disk.base = image.open_disks(store).unwrap().remove(0);
     ram.base = image.open_ram(store).unwrap();
     disk.changed.clear();

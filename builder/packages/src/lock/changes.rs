@@ -22,6 +22,8 @@ pub struct LockChanges {
     source_packages: Vec<String>,
     third_party_packages: Vec<String>,
     python_packages: Vec<String>,
+    /// The container images, each with the start of its digest in place of a version.
+    images: Vec<String>,
     /// The sets, in lines such as "(curl, jq) removed".
     sets: Vec<String>,
     python_environments: Vec<String>,
@@ -53,6 +55,7 @@ impl LockChanges {
             source_packages: compare(source_versions),
             third_party_packages: compare(third_party_versions),
             python_packages: compare(python_versions),
+            images: compare(image_versions),
             sets: compare_sets(old, new),
             python_environments: compare_python_environments(old, new),
             has_differences: old != new,
@@ -66,6 +69,7 @@ impl LockChanges {
             ("source package", &self.source_packages),
             ("third-party package", &self.third_party_packages),
             ("Python package", &self.python_packages),
+            ("image", &self.images),
             ("set", &self.sets),
             ("Python environment", &self.python_environments),
         ] {
@@ -115,6 +119,14 @@ fn python_versions(lock_file: &LockFile) -> PinnedVersions {
         if let Some((name, version)) = project_and_version(file) {
             pins.add(&name, version, hash);
         }
+    }
+    pins
+}
+
+fn image_versions(lock_file: &LockFile) -> PinnedVersions {
+    let mut pins = PinnedVersions::default();
+    for (name, digest) in &lock_file.images {
+        pins.add(name, &digest.to_hex()[..12], &digest.to_hex());
     }
     pins
 }

@@ -17,6 +17,8 @@ pub(crate) enum PinKey {
     Source(String),
     /// The lines of a Python environment's requirements.
     Python(Vec<String>),
+    /// The name and the tag of a container image.
+    Image(String),
 }
 
 impl LockFile {
@@ -26,6 +28,7 @@ impl LockFile {
             PinKey::Set(request) => self.pinned_packages(request).is_some(),
             PinKey::Source(name) => self.source(name).is_some(),
             PinKey::Python(requirements) => self.python_files(requirements).is_some(),
+            PinKey::Image(name) => self.images.contains_key(name),
         }
     }
 
@@ -48,9 +51,10 @@ impl LockFile {
         self.packages.retain(|name, _| installed.contains(name));
         self.sources.retain(|name, _| used.contains(&PinKey::Source(name.clone())));
         self.python.retain(|set| used.contains(&PinKey::Python(set.wanted.clone())));
+        self.images.retain(|name, _| used.contains(&PinKey::Image(name.clone())));
     }
 
-    /// Returns a copy that has only the source packages and the Python environments.
+    /// Returns a copy that has no sets of Debian packages.
     pub(crate) fn without_sets(&self) -> Self {
         let mut copy = self.clone();
         copy.sets.clear();

@@ -29,6 +29,8 @@ fn sample_provider(directory: &TempDir) -> LockedPackages {
         mirrors: Vec::new(),
         archive: None,
         keyring: None,
+        registry_mirror: None,
+        image_builder: None,
         lock_file,
         locked: true,
         offline: true,

@@ -102,7 +102,11 @@ fn calls_about_the_session() {
         ReadPicture { reading: 1, timeout: Some(2.5) },
     );
     check_session("show_consoles", json!({ "shown": true }), ShowConsoles { shown: true });
-    check_session("explain", json!({ "message": "why" }), Explain { message: "why".into() });
+    check_session(
+        "explain",
+        json!({ "message": "why" }),
+        Explain { failed_line: None, message: "why".into() },
+    );
 }
 
 #[test]

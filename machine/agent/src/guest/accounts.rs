@@ -19,20 +19,28 @@ pub(crate) struct Credentials {
     pub home: String,
 }
 
-pub(crate) fn user(name: &str) -> Result<Credentials> {
-    let group = read("/etc/group")?;
-    let passwd = read("/etc/passwd")?;
-    find_user(&passwd, &group, name).ok_or_else(|| format!("there is no user '{name}'"))
+/// Looks up `USER` or `USER:GROUP`, where each part is a name or a number. The rules are those of Docker's
+/// `--user`. A container image need not have the account files.
+pub(crate) fn user(text: &str) -> Result<Credentials> {
+    let (name, group) = text.split_once(':').unwrap_or((text, ""));
+    let [passwd, groups] = ["/etc/passwd", "/etc/group"].map(|file| read(file).unwrap_or_default());
+    let mut user =
+        find_user(&passwd, &groups, name).ok_or_else(|| format!("there is no user '{name}'"))?;
+    if !group.is_empty() {
+        user.gid = id("/etc/group", group)?;
+        user.groups.clear();
+    }
+    Ok(user)
 }
 
 /// Returns the ID of a user if `file` is "/etc/passwd", or of a group if it is "/etc/group". A name
 /// that is not listed may be the ID itself.
 pub(crate) fn id(file: &str, name: &str) -> Result<u32> {
-    let text = read(file)?;
+    let text = read(file).unwrap_or_default();
     let listed = records(&text)
         .find(|fields| fields[0] == name)
         .and_then(|fields| fields.get(2)?.parse().ok());
-    listed.or(name.parse().ok()).ok_or_else(|| format!("there is no '{name}' in {file}"))
+    listed.or(numeric_id(name)).ok_or_else(|| format!("there is no '{name}' in {file}"))
 }
 
 /// Resolves a literal IP address, or a name in `/etc/hosts`.
@@ -58,7 +66,20 @@ fn records(text: &str) -> impl Iterator<Item = Vec<&str>> {
     text.lines().map(|line| line.split(':').collect())
 }
 
-fn find_user(passwd: &str, group: &str, name: &str) -> Option<Credentials> {
+/// Returns the ID that a name stands for even if no account file lists it.
+fn numeric_id(name: &str) -> Option<u32> {
+    if name == "root" { Some(0) } else { name.parse().ok() }
+}
+
+fn find_user(passwd: &str, group: &str, name_or_id: &str) -> Option<Credentials> {
+    let is_match =
+        |fields: &Vec<&str>| fields.len() == 7 && [fields[0], fields[2]].contains(&name_or_id);
+    let Some(fields) = records(passwd).find(is_match) else {
+        let uid = numeric_id(name_or_id)?;
+        let home = if uid == 0 { "/root" } else { "/" };
+        return Some(Credentials { uid, gid: 0, groups: Vec::new(), home: home.into() });
+    };
+    let name = fields[0];
     let groups: Vec<u32> = records(group)
         .filter_map(|fields| match fields[..] {
             [_, _, gid, members] if members.split(',').any(|member| member == name) => {
@@ -67,15 +88,8 @@ fn find_user(passwd: &str, group: &str, name: &str) -> Option<Credentials> {
             _ => None,
         })
         .collect();
-    records(passwd).find_map(|fields| match fields[..] {
-        [user, _, uid, gid, _, home, _] if user == name => Some(Credentials {
-            uid: uid.parse().ok()?,
-            gid: gid.parse().ok()?,
-            groups: groups.clone(),
-            home: home.to_owned(),
-        }),
-        _ => None,
-    })
+    let home = fields[5].to_owned();
+    Some(Credentials { uid: fields[2].parse().ok()?, gid: fields[3].parse().ok()?, groups, home })
 }
 
 fn find_addresses(hosts: &str, host: &str) -> Vec<IpAddr> {
@@ -99,6 +113,9 @@ mod tests {
             Credentials { uid: 1000, gid: 100, groups: vec![27], home: "/home/ann".into() };
         assert_eq!(find_user(passwd, group, "ann"), Some(expected));
         assert_eq!(find_user(passwd, group, "bob"), None);
+        assert_eq!(find_user(passwd, group, "1000"), find_user(passwd, group, "ann"));
+        let unlisted = Credentials { uid: 7, gid: 0, groups: Vec::new(), home: "/".into() };
+        assert_eq!(find_user(passwd, group, "7"), Some(unlisted));
     }
 
     #[test]

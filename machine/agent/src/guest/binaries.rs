@@ -19,7 +19,7 @@ const LIBRARY_DIRS: [&str; 3] = ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", 
 /// Serves [`store_agent::AgentCommand::Locate`]. A name without a slash is searched for in `PATH`,
 /// and then in the library directories.
 pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
-    let path = agent.environment.lock().unwrap().get("PATH").cloned().unwrap_or_default();
+    let path = agent.environment.lock().unwrap().variables.get("PATH").cloned().unwrap_or_default();
     let found = if name.contains('/') {
         PathBuf::from(name)
     } else {

@@ -1,5 +1,5 @@
 //! The first steps of a guest's boot: loading kernel modules in the initramfs, and switching to the
-//! Debian root file system. `container.rs` has the equivalent for containers.
+//! machine's root file system. `container.rs` has the equivalent for containers.
 //!
 //! This module is part of the *agent*, our program that runs inside each machine of a test and
 //! carries out the host's requests. A *guest* is a machine that runs as a QEMU virtual machine, as
@@ -42,8 +42,8 @@ pub(crate) fn prepare() -> Result<()> {
 
 /// Switches to the machine's root file system. That is an overlay, whose lower layer the host
 /// exports read-only, and whose upper layer is on the machine's own disk. With `shows_layers`, both
-/// layers are also mounted separately, for tracking changes.
-pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
+/// layers are also mounted separately, for tracking changes. With `keeps_run`, `/run` is not a tmpfs.
+pub(crate) fn enter_root(shows_layers: bool, keeps_run: bool) -> Result<()> {
     reread_partition_tables();
     // On a writable mount, each read would make the next `stat` ask the host for the access time.
     mount("virtiofs", FILE_SYSTEM_TAG, "/export", c"ro")?;
@@ -57,7 +57,7 @@ pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
     raise_read_ahead();
     // This is writable space for uses that an overlay does not support, such as an NFS export.
     create_directory("/disk/plain")?;
-    mounts::mount_before_switch("/export/root", shows_layers)?;
+    mounts::mount_before_switch("/export/root", shows_layers, keeps_run)?;
     for (_, mount_point) in KERNEL_FILE_SYSTEMS {
         rustix::mount::mount_move(mount_point, format!("/new{mount_point}"))
             .context(format_args!("move {mount_point}"))?;

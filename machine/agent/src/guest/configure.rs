@@ -1,5 +1,5 @@
 //! Applies a machine's configuration during its boot: host name, users, files, kernel modules,
-//! network, sysctl values and setup scripts.
+//! network, sysctl values, volumes and setup scripts.
 //!
 //! This module is part of the *agent*, our program that runs inside each machine of a test and
 //! carries out the host's requests.
@@ -8,7 +8,7 @@ use std::fs;
 
 use store_agent::Setup;
 
-use crate::{Agent, OperationContext, Result, execute, files, network, system, users};
+use crate::{Agent, OperationContext, Result, execute, files, network, system, users, volumes};
 
 /// Applies `setup`, except for its jobs (background programs), which the host starts with a later
 /// request. Users and files are created only at the first boot, so that a test's later changes to
@@ -37,6 +37,7 @@ pub(crate) fn apply(agent: &Agent, setup: Setup, is_first_boot: bool) -> Result<
         fs::write(format!("/proc/sys/{path}"), format!("{value}\n"))
             .context(format_args!("set boot.kernel.sysctl {path} to '{value}'"))?;
     }
+    volumes::mount_all(&setup.volumes)?;
     for script in setup.scripts.iter().filter(|script| is_first_boot || !script.once) {
         execute::output(agent, execute::bash(agent, &script.text))
             .context(format_args!("apply {}", script.name))?;

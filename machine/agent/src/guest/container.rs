@@ -25,12 +25,12 @@ const INHERITED_SYSCTLS: [&str; 3] = ["ip_forward", "conf/all/rp_filter", "conf/
 
 /// Switches to the container's root file system, and fills its `/dev`. With `shows_layers`, the two
 /// layers of the root's overlay are also mounted separately, so that the agent can track which
-/// files change.
-pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
+/// files change. With `keeps_run`, `/run` is not a tmpfs.
+pub(crate) fn enter_root(shows_layers: bool, keeps_run: bool) -> Result<()> {
     // The kernel locks mounts that were inherited from the supervisor's user namespace, and
     // `pivot_root` refuses a locked mount. A new bind mount is not locked.
     rustix::mount::mount_bind("/merged", "/new").context("mount the root")?;
-    mounts::mount_before_switch("/merged", shows_layers)?;
+    mounts::mount_before_switch("/merged", shows_layers, keeps_run)?;
     let restricted = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     // Since `/sys` is read-only, udev does not start.
     for (kind, mount_point, flags) in

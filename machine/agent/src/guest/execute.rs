@@ -8,11 +8,15 @@ use std::fs::File;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{CommandInput, Event, MAX_CHUNK_SIZE, Stream, TerminalSize};
+use store_agent::{
+    CommandInput, Event, ImageEnvironment, MAX_CHUNK_SIZE, RUN_FALLBACK_PROGRAM, Stream,
+    TOOLS_VARIABLE, TerminalSize,
+};
 
 use crate::children::Child;
 use crate::request::ActiveRequest;
@@ -42,10 +46,32 @@ pub(crate) fn execute(
     Ok(status)
 }
 
-/// Prepares to run a command line in bash, which stops at the first error.
+/// Prepares to run a command line in bash, which stops at the first error. In a container image, that is
+/// our own bash, and a program that the image lacks is taken from BusyBox.
 pub(crate) fn bash(agent: &Agent, command_line: &str) -> Command {
-    let mut command = agent.command("/bin/bash");
-    command.args(["-euo", "pipefail", "-c", "--", command_line]);
+    const FLAGS: [&str; 4] = ["-euo", "pipefail", "-c", "--"];
+    let image = agent.environment.lock().unwrap().image.clone();
+    let Some(ImageEnvironment { tools, directory }) = image else {
+        let mut command = agent.command("/bin/bash");
+        command.args(FLAGS).arg(command_line);
+        return command;
+    };
+    let mut command = agent.command(&format!("{tools}/bash"));
+    // The host recognises bash's own error messages by this name.
+    command.arg0("/bin/bash").args(FLAGS);
+    // This stays on the command's first line, so that bash's messages have the right line numbers.
+    command.arg(format!(
+        "{TOOLS_VARIABLE}={tools}; command_not_found_handle() {{ {RUN_FALLBACK_PROGRAM}; \
+         echo \"bash: $1: command not found\" >&2; return 127; }}; {command_line}"
+    ));
+    // Without `SHELL`, bash looks up the user's shell. That could load the image's NSS modules, which do not
+    // fit the C library that is linked into bash.
+    if command.get_envs().all(|(name, _)| name != "SHELL") {
+        command.env("SHELL", format!("{tools}/bash"));
+    }
+    if Path::new(&directory).is_dir() {
+        command.current_dir(directory);
+    }
     command
 }
 

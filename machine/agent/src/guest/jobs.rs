@@ -7,17 +7,16 @@
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, Read};
-use std::os::unix::process::CommandExt;
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
 use rustix::process::Pid;
-use store_agent::{Event, Job, JobAction, Restart};
+use store_agent::{Event, Job, Restart};
 
 use crate::children::Child;
 use crate::execute::forward_output;
-use crate::{Agent, OperationContext, Result, accounts};
+use crate::{Agent, OperationContext, Result, job_process};
 
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 /// How long a job may take to end after SIGTERM, before it gets SIGKILL.
@@ -38,6 +37,8 @@ struct SupervisedJob {
     state: JobState,
     /// False once the job has been asked to stop, which prevents a restart.
     should_run: bool,
+    /// How often the job has been restarted since it was last started on request.
+    restart_count: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,92 +49,110 @@ enum JobState {
     Restarting,
     /// The job ended by itself with this exit status.
     Ended(i32),
-    /// The job was stopped on request, or was never started.
+    /// The job was stopped on request.
     Stopped,
+    NeverStarted,
 }
 
 type JobsGuard<'a> = MutexGuard<'a, HashMap<String, SupervisedJob>>;
 
 impl Jobs {
-    /// Registers and starts a job. Returns once the job's program has been executed, so that jobs
-    /// start in order.
-    pub(crate) fn add(&'static self, agent: &'static Agent, job: Job) -> Result<()> {
+    /// Registers a job, without starting it.
+    pub(crate) fn add(&self, job: Job) {
         let name = job.name.clone();
-        let supervised = SupervisedJob { job, state: JobState::Stopped, should_run: false };
-        self.jobs.lock().unwrap().insert(name.clone(), supervised);
-        self.control_job(agent, &name, JobAction::Start)
+        let state = JobState::NeverStarted;
+        let supervised = SupervisedJob { job, state, should_run: false, restart_count: 0 };
+        self.jobs.lock().unwrap().insert(name, supervised);
     }
 
-    /// Starts, stops or signals a job. A stop waits until the job has ended.
-    pub(crate) fn control_job(
-        &'static self,
-        agent: &'static Agent,
-        name: &str,
-        action: JobAction,
-    ) -> Result<()> {
+    /// Starts a job unless it is running. Returns once the job's program has been executed.
+    pub(crate) fn start(&'static self, agent: &'static Agent, name: &str) -> Result<()> {
         let mut jobs = self.jobs.lock().unwrap();
-        let supervised = jobs.get_mut(name).ok_or(format!("there is no job '{name}'"))?;
-        match (action, supervised.state) {
-            (JobAction::Start, JobState::Ended(_) | JobState::Stopped) => {
-                supervised.should_run = true;
-                let running = supervised.spawn(agent);
-                let name = name.to_owned();
-                let supervise = move || self.supervise(agent, &name, running);
-                thread::Builder::new().spawn(supervise).context("start a thread")?;
-            }
-            (JobAction::Start, _) => supervised.should_run = true,
-            (JobAction::Stop, _) => {
-                supervised.should_run = false;
-                for signal in [libc::SIGTERM, libc::SIGKILL] {
-                    jobs = self.signal(jobs, name, signal, STOP_TIMEOUT);
-                }
-                let is_pending =
-                    |jobs: &mut HashMap<_, SupervisedJob>| jobs[name].state == JobState::Restarting;
-                drop(self.changed.wait_timeout_while(jobs, STOP_TIMEOUT, is_pending));
-            }
-            (JobAction::Signal(signal), JobState::Running(_)) => {
-                // After a signal that usually kills, wait for the job to end. Otherwise the test
-                // script's next wait could find the dying job still running.
-                let timeout = match signal {
-                    libc::SIGKILL => STOP_TIMEOUT,
-                    libc::SIGTERM | libc::SIGINT | libc::SIGABRT | libc::SIGSEGV => {
-                        STOP_TIMEOUT / 10
-                    }
-                    _ => Duration::ZERO,
-                };
-                drop(self.signal(jobs, name, signal, timeout));
-            }
-            (JobAction::Signal(_), _) => return Err(format!("the job {name} is not running")),
+        let supervised = find(&mut jobs, name)?;
+        supervised.should_run = true;
+        if !matches!(supervised.state, JobState::Running(_) | JobState::Restarting) {
+            supervised.restart_count = 0;
+            let running = supervised.spawn(agent);
+            let name = name.to_owned();
+            let supervise = move || self.supervise(agent, &name, running);
+            thread::Builder::new().spawn(supervise).context("start a thread")?;
         }
         Ok(())
     }
 
-    /// Returns whether the job is running or, with `may_have_ended`, has ended successfully. Fails
-    /// if the job has ended in any other way or was stopped, because waiting would then not help.
+    /// Stops a job, and waits until it has ended.
+    pub(crate) fn stop(&self, name: &str) -> Result<()> {
+        let mut jobs = self.jobs.lock().unwrap();
+        let supervised = find(&mut jobs, name)?;
+        supervised.should_run = false;
+        let (signal, timeout) = match &supervised.job.entrypoint {
+            Some(entrypoint) => (
+                entrypoint.stop_signal,
+                Duration::try_from_secs_f64(entrypoint.stop_timeout).unwrap_or(STOP_TIMEOUT),
+            ),
+            None => (libc::SIGTERM, STOP_TIMEOUT),
+        };
+        jobs = self.signal(jobs, name, signal, timeout);
+        jobs = self.signal(jobs, name, libc::SIGKILL, STOP_TIMEOUT);
+        let is_pending =
+            |jobs: &mut HashMap<_, SupervisedJob>| jobs[name].state == JobState::Restarting;
+        drop(self.changed.wait_timeout_while(jobs, STOP_TIMEOUT, is_pending));
+        Ok(())
+    }
+
+    /// Sends a signal to a running job.
+    pub(crate) fn send_signal(&self, name: &str, signal: i32) -> Result<()> {
+        let mut jobs = self.jobs.lock().unwrap();
+        if !matches!(find(&mut jobs, name)?.state, JobState::Running(_)) {
+            return Err(format!("the job {name} is not running"));
+        }
+        // After a signal that usually kills, wait for the job to end. Otherwise the test script's next wait
+        // could find the dying job still running.
+        let timeout = match signal {
+            libc::SIGKILL => STOP_TIMEOUT,
+            libc::SIGTERM | libc::SIGINT | libc::SIGABRT | libc::SIGSEGV => STOP_TIMEOUT / 10,
+            _ => Duration::ZERO,
+        };
+        drop(self.signal(jobs, name, signal, timeout));
+        Ok(())
+    }
+
+    /// Returns whether the job is running or, with `may_have_ended`, has ended successfully. A oneshot job
+    /// is up only once it has ended successfully. Fails if the job has ended in any other way or was
+    /// stopped, because waiting would then not help.
     pub(crate) fn is_up(&self, name: &str, may_have_ended: bool) -> Result<bool> {
-        match self.jobs.lock().unwrap().get(name).map(|supervised| supervised.state) {
-            Some(JobState::Running(_)) => Ok(true),
-            Some(JobState::Ended(0)) if may_have_ended => Ok(true),
-            Some(JobState::Ended(0)) => {
+        let mut jobs = self.jobs.lock().unwrap();
+        let SupervisedJob { job, state, .. } = find(&mut jobs, name)?;
+        match state {
+            JobState::Running(_) => Ok(!job.oneshot),
+            JobState::Ended(0) if may_have_ended || job.oneshot => Ok(true),
+            JobState::Ended(0) => {
                 Err(format!("the job {name} has exited; if it is meant to, use wait_for_job"))
             }
-            Some(JobState::Restarting) => Ok(false),
-            Some(JobState::Ended(status)) => {
-                Err(format!("the job {name} ended with status {status}"))
-            }
-            Some(JobState::Stopped) => Err(format!("the job {name} was stopped")),
-            None => Err(format!("there is no job '{name}'")),
+            JobState::Restarting => Ok(false),
+            JobState::Ended(status) => Err(format!("the job {name} ended with status {status}")),
+            JobState::Stopped => Err(format!("the job {name} was stopped")),
+            JobState::NeverStarted => Err(format!("the job {name} has not been started")),
         }
     }
 
-    /// Prevents all further restarts, because the machine is shutting down.
-    pub(crate) fn disable_restarts(&self) {
-        for supervised in self.jobs.lock().unwrap().values_mut() {
+    /// Prevents all further restarts, because the machine is shutting down. The entrypoint of a container
+    /// image is also stopped, because it may need a signal of its own.
+    pub(crate) fn prepare_for_shutdown(&self) {
+        let mut entrypoints = Vec::new();
+        for (name, supervised) in self.jobs.lock().unwrap().iter_mut() {
             supervised.should_run = false;
+            if supervised.job.entrypoint.is_some() {
+                entrypoints.push(name.clone());
+            }
+        }
+        for name in entrypoints {
+            let _ = self.stop(&name);
         }
     }
 
-    /// Signals the job's process group, and waits up to `timeout` for the job's process to end.
+    /// Signals the job's process group, and waits up to `timeout` for the job's process to end. As in
+    /// Docker, an entrypoint gets the signal alone, without its children.
     fn signal<'a>(
         &self,
         jobs: JobsGuard<'a>,
@@ -142,8 +161,10 @@ impl Jobs {
         timeout: Duration,
     ) -> JobsGuard<'a> {
         let JobState::Running(pid) = jobs[name].state else { return jobs };
+        let id = pid.as_raw_nonzero().get();
+        let target = if jobs[name].job.entrypoint.is_some() { id } else { -id };
         // SAFETY: the call takes no pointer.
-        unsafe { libc::killpg(pid.as_raw_nonzero().get(), signal) };
+        unsafe { libc::kill(target, signal) };
         let runs =
             |jobs: &mut HashMap<_, SupervisedJob>| jobs[name].state == JobState::Running(pid);
         self.changed.wait_timeout_while(jobs, timeout, runs).unwrap().0
@@ -156,8 +177,17 @@ impl Jobs {
             let status = forward_until_exit(agent, name, current);
             agent.host.send(&Event::JobEnded { job: name.to_owned(), status });
             let restarts = self.update(name, |supervised| {
-                supervised.state =
-                    state_after_exit(supervised.job.restart, supervised.should_run, status);
+                let mut restart = supervised.job.restart;
+                if let Some(entrypoint) = &supervised.job.entrypoint {
+                    if let JobState::Running(pid) = supervised.state {
+                        job_process::kill_session(pid);
+                    }
+                    if entrypoint.max_restarts.is_some_and(|max| supervised.restart_count >= max) {
+                        restart = Restart::No;
+                    }
+                }
+                supervised.restart_count = supervised.restart_count.saturating_add(1);
+                supervised.state = state_after_exit(restart, supervised.should_run, status);
                 supervised.state == JobState::Restarting
             });
             if !restarts {
@@ -177,6 +207,10 @@ impl Jobs {
         self.changed.notify_all();
         result
     }
+}
+
+fn find<'a>(jobs: &'a mut JobsGuard<'_>, name: &str) -> Result<&'a mut SupervisedJob> {
+    jobs.get_mut(name).ok_or(format!("there is no job '{name}'"))
 }
 
 fn state_after_exit(restart: Restart, should_run: bool, status: i32) -> JobState {
@@ -203,36 +237,9 @@ impl SupervisedJob {
     }
 }
 
-/// Starts a job's program as the job's user, in its own process group.
 fn spawn(agent: &Agent, job: &Job) -> SpawnResult {
-    let (program, args) = job.command.split_first().ok_or("the command is empty")?;
-    let user = accounts::user(&job.user)?;
     let (output, writer) = io::pipe().context("make a pipe")?;
-    // The job may open `/dev/stdout`, for which the kernel checks the pipe's permissions.
-    std::os::unix::fs::fchown(&writer, Some(user.uid), Some(user.gid))
-        .context("hand over a pipe")?;
-    let mut command = agent.command(program);
-    command.process_group(0);
-    command.args(args).env("HOME", &user.home).env("USER", &job.user).env("LOGNAME", &job.user);
-    command
-        .envs(&job.environment)
-        .stdout(writer.try_clone().context("make a pipe")?)
-        .stderr(writer);
-    if user.uid != 0 {
-        // The user ID changes last, because only root may change the groups.
-        //
-        // SAFETY: the closure only makes system calls on memory that it owns, which is safe between
-        // fork and exec.
-        unsafe {
-            command.pre_exec(move || {
-                let failed = libc::setgroups(user.groups.len(), user.groups.as_ptr()) != 0
-                    || libc::setgid(user.gid) != 0
-                    || libc::setuid(user.uid) != 0;
-                if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
-            })
-        };
-    }
-    Ok((agent.children.spawn(command).context(format_args!("start {program}"))?, output))
+    Ok((job_process::spawn(agent, job, &job.command, writer)?, output))
 }
 
 /// Sends a job's output to the host until its process ends, and returns the exit status.
@@ -276,19 +283,9 @@ mod tests {
     #[test]
     fn a_wait_fails_once_the_job_can_no_longer_come_up() {
         let is_up = |state, may_have_ended| {
-            let job = Job {
-                name: "web".into(),
-                command: Vec::new(),
-                user: "root".into(),
-                environment: [].into(),
-                restart: Restart::No,
-            };
             let supervisor = Jobs::default();
-            supervisor
-                .jobs
-                .lock()
-                .unwrap()
-                .insert("web".into(), SupervisedJob { job, state, should_run: true });
+            supervisor.add(Job { name: "web".into(), ..Job::default() });
+            supervisor.update("web", |supervised| supervised.state = state);
             supervisor.is_up("web", may_have_ended).ok()
         };
         assert_eq!(is_up(JobState::Restarting, false), Some(false));

@@ -3,12 +3,14 @@
 //! happens to each unit.
 //!
 //! journald sends the entries to a socket, in the format of
-//! <https://systemd.io/JOURNAL_EXPORT_FORMATS>.
+//! <https://systemd.io/JOURNAL_EXPORT_FORMATS>. It can do that only since systemd 256. So in a container
+//! image, which may have any version, journalctl prints the entries in the same format instead.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -23,6 +25,9 @@ const PROCESS_EXITED: &str = "98e322203f7a4ed290d09fe03c09fe15";
 const UNIT_SUCCEEDED: &str = "7ad2d189f7e94e70a38c781354912448";
 
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// journald creates this directory when it accepts the output of the first service.
+const JOURNALD_IS_RUNNING: &str = "/run/systemd/journal/streams";
+const JOURNALD_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The fields of one journal entry, by name.
 struct Fields(HashMap<String, String>);
@@ -42,21 +47,46 @@ pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
                 thread::sleep(ACCEPT_RETRY_INTERVAL);
                 continue;
             };
-            let mut connection = BufReader::new(connection);
-            while let Ok(Some(fields)) = read_entry(&mut connection) {
-                // The entry is sent first, so that the host has it by the time that the new status
-                // makes a request that waits for the unit fail.
-                agent.host.send(&Event::Journal(fields.entry()));
-                let user = fields
-                    .get("USER_UNIT")
-                    .and(fields.get("_UID").and_then(|uid| uid.parse().ok()));
-                if let Some(unit) = fields.subject_unit() {
-                    agent.units.record(user, unit, fields.status());
-                }
-            }
+            forward_entries(agent, connection);
         }
     };
     thread::Builder::new().spawn(serve).map(drop).context("start a thread")
+}
+
+/// Starts the thread that reads this boot's journal from journalctl.
+pub(crate) fn follow_with_journalctl(agent: &'static Agent) -> Result<()> {
+    let follow_once = move || {
+        let (output, writer) = io::pipe()?;
+        let mut journalctl = agent.command("journalctl");
+        journalctl.args(["--boot", "--follow", "--no-tail", "--all", "--output=export"]);
+        journalctl.stdout(writer).stderr(Stdio::null());
+        agent.children.spawn(journalctl)?;
+        io::Result::Ok(forward_entries(agent, output))
+    };
+    let follow = move || {
+        // journalctl ends without an entry if it starts before journald has created a journal.
+        while !Path::new(JOURNALD_IS_RUNNING).exists() || matches!(follow_once(), Ok(0)) {
+            thread::sleep(JOURNALD_POLL_INTERVAL);
+        }
+    };
+    thread::Builder::new().spawn(follow).map(drop).context("start a thread")
+}
+
+/// Sends each entry of a stream to the host, until the stream ends. Returns the number of entries.
+fn forward_entries(agent: &Agent, stream: impl Read) -> usize {
+    let mut stream = BufReader::new(stream);
+    let mut count = 0;
+    while let Ok(Some(fields)) = read_entry(&mut stream) {
+        count += 1;
+        // The entry is sent first, so that the host has it by the time that the new status makes a
+        // request that waits for the unit fail.
+        agent.host.send(&Event::Journal(fields.entry()));
+        let user = fields.get("USER_UNIT").and(fields.get("_UID").and_then(|uid| uid.parse().ok()));
+        if let Some(unit) = fields.subject_unit() {
+            agent.units.record(user, unit, fields.status());
+        }
+    }
+    count
 }
 
 /// Reads one entry, which ends with an empty line. Returns `None` at the end of the stream. Long

@@ -22,6 +22,8 @@ mod fanotify;
 mod files;
 mod held_jobs;
 mod instrumentation;
+mod job_process;
+mod job_starts;
 mod jobs;
 mod journal;
 mod memory;
@@ -31,7 +33,9 @@ mod mounts;
 mod netlink;
 mod network;
 mod power;
+mod ready_check;
 mod request;
+mod service_logs;
 mod startup;
 mod streams;
 mod supervisor;
@@ -40,9 +44,10 @@ mod timers;
 mod track;
 mod units;
 mod users;
+mod volumes;
 mod waits;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::BufReader;
@@ -50,11 +55,12 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use store_agent::container::SUPERVISOR_MODE;
-use store_agent::{AgentCommand, AgentRequest, BESIDE_SYSTEMD_MODE, Event};
+use store_agent::{AgentCommand, AgentRequest, BESIDE_SYSTEMD_MODE, CommandEnvironment, Event};
 
 use crate::children::ChildProcesses;
 use crate::connection::HostConnection;
 use crate::instrumentation::InstrumentationCollector;
+use crate::job_starts::JobStarts;
 use crate::jobs::Jobs;
 use crate::monitor_client::MonitorClient;
 use crate::request::ActiveRequest;
@@ -82,13 +88,13 @@ struct Agent {
     host: HostConnection,
     children: ChildProcesses,
     jobs: Jobs,
+    job_starts: JobStarts,
     units: Units,
     timers: Timers,
     instrumentation: InstrumentationCollector,
     tracker: Tracker,
     monitor: MonitorClient,
-    /// The environment variables of every command and job.
-    environment: Mutex<BTreeMap<String, String>>,
+    environment: Mutex<CommandEnvironment>,
     /// The requests that are being served, by their IDs.
     requests: Mutex<HashMap<u32, Arc<ActiveRequest>>>,
 }
@@ -125,6 +131,7 @@ fn run() -> Result<Infallible> {
         host: HostConnection::new(&port)?,
         children: ChildProcesses::default(),
         jobs: Jobs::default(),
+        job_starts: JobStarts::default(),
         units: Units::default(),
         timers: Timers::default(),
         instrumentation: InstrumentationCollector::default(),
@@ -136,6 +143,7 @@ fn run() -> Result<Infallible> {
     thread::spawn(|| agent.children.reap());
     if !is_init {
         journal::listen(agent)?;
+        service_logs::follow(agent);
         // As process 1, this thread could become systemd, which would keep the priority.
         system::set_urgent(true);
     }
@@ -161,6 +169,7 @@ impl Agent {
                 command,
                 AgentCommand::Ping
                     | AgentCommand::SetEnvironment(_)
+                    | AgentCommand::SetRemoteProgress(..)
                     | AgentCommand::Cancel(_)
                     | AgentCommand::Reseed(_)
                     | AgentCommand::SkipTime { .. }
@@ -193,21 +202,29 @@ impl Agent {
             }
             AgentCommand::Track(tracking) => return self.tracker.serve(self, id, tracking),
             AgentCommand::Monitor(command) => return self.monitor.forward(self, id, command),
+            AgentCommand::Job(name, action) => {
+                return self.job_starts.control(self, &name, action, request);
+            }
             AgentCommand::Ping => {}
             AgentCommand::WaitUntilIdle(timeout) => system::wait_until_idle(timeout),
             AgentCommand::Reseed(entropy) => system::reseed(entropy)?,
             AgentCommand::SkipTime { from, to } => self.timers.skip(from, to)?,
             AgentCommand::SetClock(now) => system::set_clock(now)?,
-            AgentCommand::EnterRoot { shows_layers } => {
+            AgentCommand::EnterRoot { shows_layers, keeps_run } => {
                 if system::is_container() {
-                    container::enter_root(shows_layers)?;
+                    container::enter_root(shows_layers, keeps_run)?;
                 } else {
-                    boot::enter_root(shows_layers)?;
+                    boot::enter_root(shows_layers, keeps_run)?;
                 }
+                service_logs::follow(self);
             }
             AgentCommand::AddNeighbours(neighbours) => network::add_neighbours(&neighbours)?,
-            AgentCommand::SetEnvironment(variables) => {
-                *self.environment.lock().unwrap() = variables;
+            AgentCommand::SetEnvironment(environment) => {
+                let is_image = environment.image.is_some();
+                *self.environment.lock().unwrap() = environment;
+                if is_image && system::has_systemd() {
+                    journal::follow_with_journalctl(self)?;
+                }
             }
             AgentCommand::Configure { setup, first } => configure::apply(self, *setup, first)?,
             AgentCommand::StartSystemd { only } => match startup::start_systemd(self, id, only)? {},
@@ -221,10 +238,9 @@ impl Agent {
             AgentCommand::InstallJobs { unit_files, are_held } => {
                 held_jobs::install(&unit_files, are_held)?;
             }
-            AgentCommand::StartJobs(jobs) => {
-                for job in jobs {
-                    self.jobs.add(self, job)?;
-                }
+            AgentCommand::StartJobs(jobs) => self.job_starts.add_all(self, jobs)?,
+            AgentCommand::SetRemoteProgress(job, progress) => {
+                self.job_starts.set_remote_progress(job, progress);
             }
             AgentCommand::Connect { hosts, port } => {
                 streams::connect(self, id, &hosts, port, request)?;
@@ -234,8 +250,7 @@ impl Agent {
             AgentCommand::Resize(other, window) => {
                 streams::resize(&*self.find_request(other)?, window)?;
             }
-            AgentCommand::Wait(condition) => waits::wait(self, &condition, request)?,
-            AgentCommand::Job(name, action) => self.jobs.control_job(self, &name, action)?,
+            AgentCommand::Wait(condition) => waits::wait(self, id, &condition, request)?,
             AgentCommand::StartInstrumentation(programs) => {
                 self.instrumentation.start(self, programs)?;
             }
@@ -266,7 +281,7 @@ impl Agent {
     /// Prepares to run a program with the machine's environment variables and no input.
     fn command(&self, program: &str) -> std::process::Command {
         let mut command = std::process::Command::new(program);
-        command.env_clear().envs(&*self.environment.lock().unwrap());
+        command.env_clear().envs(&self.environment.lock().unwrap().variables);
         command.stdin(std::process::Stdio::null());
         command
     }

@@ -15,10 +15,23 @@ use store_agent::LAYERS_DIR;
 
 use crate::{OperationContext, Result, instrumentation};
 
+/// The directories of the new root on which something is mounted before the switch.
+const MOUNT_POINTS: [&str; 6] = ["dev", "nix", "nix/store", "proc", "run", "sys"];
+
 /// Mounts everything in `/new` whose source is unreachable after the switch. The new `/run` gets
 /// the directories that the root file system at `rootfs` has in its `run`. With `shows_layers`, the
-/// two layers of the root's overlay are mounted too, so that changed files can be found.
-pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool) -> Result<()> {
+/// two layers of the root's overlay are mounted too, so that changed files can be found. With
+/// `keeps_run`, only `/run/store` is a tmpfs, and not all of `/run`.
+pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool, keeps_run: bool) -> Result<()> {
+    // A container image may lack a mount point, or have a symbolic link there. Before the switch, such a
+    // link would lead out of the new root.
+    for directory in MOUNT_POINTS {
+        let path = format!("/new/{directory}");
+        if !fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_dir()) {
+            let _ = fs::remove_file(&path);
+            create_directory(&path)?;
+        }
+    }
     let bind = |source: &str, target: &str| {
         let target = format!("/new{target}");
         create_directory(&target)?;
@@ -27,8 +40,16 @@ pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool) -> Result<()
     // The store is not part of the overlay, because it grows, and the lower layer of an overlay
     // must not change.
     bind("/export/store", "/nix/store")?;
-    mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
-    copy_directories(&Path::new(rootfs).join("run"), Path::new("/new/run")).context("fill /run")?;
+    if keeps_run {
+        let _ = fs::remove_file("/new/run/store");
+        mount("tmpfs", "tmpfs", "/new/run/store", c"mode=755")?;
+    } else {
+        mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
+        let original = Path::new(rootfs).join("run");
+        if fs::symlink_metadata(&original).is_ok_and(|metadata| metadata.is_dir()) {
+            copy_directories(&original, Path::new("/new/run")).context("fill /run")?;
+        }
+    }
     if shows_layers {
         bind("/export/root", &format!("{LAYERS_DIR}/lower"))?;
         bind("/disk/upper", &format!("{LAYERS_DIR}/upper"))?;

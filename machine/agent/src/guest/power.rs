@@ -14,11 +14,12 @@ use crate::{Agent, OperationContext, Result, system};
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn power_off(agent: &Agent) -> Result<()> {
+    agent.job_starts.cancel_all();
     if system::has_systemd() {
         // This signal makes systemd start `poweroff.target`. See systemd(1).
         return signal(1, libc::SIGRTMIN() + 4).context("signal systemd");
     }
-    agent.jobs.disable_restarts();
+    agent.jobs.prepare_for_shutdown();
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     for number in [libc::SIGTERM, libc::SIGKILL] {
         // A stopped process handles SIGTERM only after SIGCONT. `kill(-1)` fails if there is no

@@ -26,7 +26,8 @@ use crate::request::ActiveRequest;
 use crate::system::{self, busy_time};
 use crate::{Agent, OperationContext, Result, children, container};
 
-const SYSTEMD: &str = "/usr/lib/systemd/systemd";
+/// The places of systemd's program. Only older distributions need the second.
+const SYSTEMD_PATHS: [&str; 2] = ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"];
 /// The target that the early phase of the boot starts.
 const EARLY_TARGET: &str = "store-early.target";
 /// The type and the mount point of file systems that the agent mounts for systemd, which would
@@ -61,8 +62,14 @@ pub(crate) fn start_systemd(
     id: u32,
     only: Option<Vec<String>>,
 ) -> Result<Infallible> {
-    fs::metadata(SYSTEMD).context("find systemd")?;
-    let settings = format!("[Journal]\nForwardToSocket={JOURNAL_SOCKET}\nRateLimitBurst=0\n");
+    let program = SYSTEMD_PATHS.iter().find(|path| Path::new(path).exists());
+    let program =
+        program.ok_or("systemd.enable is true, but the root file system has no systemd")?;
+    let mut settings = String::from("[Journal]\nRateLimitBurst=0\n");
+    // The systemd of a container image may be too old for this setting; see `journal.rs`.
+    if agent.environment.lock().unwrap().image.is_none() {
+        settings += &format!("ForwardToSocket={JOURNAL_SOCKET}\n");
+    }
     create_directory("/run/systemd/journald.conf.d")?;
     fs::write("/run/systemd/journald.conf.d/store.conf", settings)
         .context("configure the journal")?;
@@ -73,7 +80,7 @@ pub(crate) fn start_systemd(
     if system::is_container() {
         container::prepare_for_systemd()?;
     }
-    let mut systemd = Command::new(SYSTEMD);
+    let mut systemd = Command::new(program);
     if let Some(units) = only {
         let units = units.join(" ");
         let target = format!(

@@ -20,7 +20,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(15);
 
 /// Waits until the condition holds, or until the request is cancelled.
-pub(crate) fn wait(agent: &Agent, condition: &Condition, request: &ActiveRequest) -> Result<()> {
+/// While a job's ready check fails, the reason is sent as the output of the request `id`.
+pub(crate) fn wait(
+    agent: &Agent,
+    id: u32,
+    condition: &Condition,
+    request: &ActiveRequest,
+) -> Result<()> {
     system::set_urgent(true);
     loop {
         let holds = match condition {
@@ -29,7 +35,17 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, request: &ActiveRequest
             }
             Condition::UnixSocket { path, datagram } => is_bound(path, *datagram)?,
             Condition::File(path) => Path::new(path).exists(),
-            Condition::Job { name, may_have_ended } => agent.jobs.is_up(name, *may_have_ended)?,
+            Condition::Job { name, may_have_ended } => {
+                system::set_urgent(false);
+                let on_problem = |problem: String| agent.host.output(id, problem.into_bytes());
+                return agent.job_starts.wait_until_ready(
+                    agent,
+                    name,
+                    *may_have_ended,
+                    request,
+                    on_problem,
+                );
+            }
             Condition::Unit { name, user, is_untouched, may_have_ended } => {
                 return agent.units.wait(
                     name,

@@ -1,0 +1,96 @@
+//! The host's part in starting jobs in order: it finds the machines that a job waits for, and waits for
+//! the jobs that are not ready when a test ends.
+//!
+//! A *job* is a background program from a machine's option `jobs`. The waiting itself is done by the
+//! *agent*, our program inside each machine. A *node* is a machine's place in the network, and lasts
+//! through all of that machine's boots.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use store_agent::{Job, JobProgress, JobStarter};
+use store_core::{Error, Result};
+
+use super::TestNetwork;
+use crate::deadline::Deadline;
+use crate::node::NetworkNode;
+
+/// How long the end of a test waits for its oneshot jobs, and `store forks` for all jobs.
+const PENDING_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// Returns `node`, followed by the other machines that are off, and that the jobs which start with `node`
+/// wait for, directly or indirectly.
+pub(super) fn with_dependencies<'a>(
+    network: &'a TestNetwork<'_>,
+    node: &'a Arc<NetworkNode>,
+) -> Vec<&'a Arc<NetworkNode>> {
+    let mut nodes = vec![node];
+    let mut next = 0;
+    while let Some(&node) = nodes.get(next) {
+        next += 1;
+        let jobs =
+            node.manifest.setup.jobs.iter().filter(|job| job.started_by != JobStarter::Script);
+        for other in jobs.flat_map(|job| awaited_nodes(network, job)) {
+            if !other.is_on() && !nodes.iter().any(|known| Arc::ptr_eq(known, other)) {
+                nodes.push(other);
+            }
+        }
+    }
+    nodes
+}
+
+/// Returns the machines that the option `after` of `job` names.
+pub(crate) fn awaited_nodes<'a>(
+    network: &'a TestNetwork<'_>,
+    job: &'a Job,
+) -> impl Iterator<Item = &'a Arc<NetworkNode>> {
+    job.after.iter().filter_map(|dependency| network.node(dependency.node()?))
+}
+
+/// Waits for the oneshot jobs that have not finished, so that a test cannot pass just before one of them
+/// fails.
+pub(crate) fn wait_for_oneshot_jobs(network: &TestNetwork<'_>) -> Result<()> {
+    wait_for_pending_jobs(network, |job| job.oneshot)
+}
+
+/// Waits until the jobs that `is_wanted` selects, on all running machines, are no longer on their way to
+/// being ready.
+pub(crate) fn wait_for_pending_jobs(
+    network: &TestNetwork<'_>,
+    is_wanted: impl Fn(&Job) -> bool,
+) -> Result<()> {
+    let deadline = Deadline::after(PENDING_TIMEOUT);
+    for node in &network.nodes {
+        for Job { name, .. } in node.manifest.setup.jobs.iter().filter(|job| is_wanted(job)) {
+            let is_pending =
+                || node.is_on() && !node.is_paused() && node.log.job_progress(name).is_pending();
+            if !is_pending() {
+                continue;
+            }
+            let entry = network.timeline.begin(node.name(), "wait_for_job", name, None);
+            let waited =
+                network.watchdog.wait_for_change(deadline, || Ok((!is_pending()).then_some(())));
+            let result = waited.and_then(|ended| {
+                let detail = describe_progress(&node.log.job_progress(name));
+                let message = format!(
+                    "{}: the job {name} did not become ready within {PENDING_TIMEOUT:?}{detail}",
+                    node.name()
+                );
+                ended.ok_or(Error::failure(message).hint("if it is not meant to, call stop_job()"))
+            });
+            network.timeline.end(entry, result.as_ref().err().map(|error| error.message.as_str()));
+            result?;
+        }
+    }
+    Ok(())
+}
+
+/// Says why a job is not ready, in a form that is appended to an error message. The text may be empty.
+pub(crate) fn describe_progress(progress: &JobProgress) -> String {
+    match progress {
+        JobProgress::Waiting(dependency) => format!(": it is waiting for {dependency}"),
+        JobProgress::Started(problem) if !problem.is_empty() => format!(": {problem}"),
+        JobProgress::Started(_) => ": it is still running".into(),
+        _ => String::new(),
+    }
+}

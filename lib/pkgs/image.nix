@@ -1,0 +1,103 @@
+# Functions that turn a container image into a root file system. Each layer of the image becomes one
+# derivation, so images share the layers that they have in common. builder/packages/src/image.rs has the
+# code that realises these derivations.
+let
+  lib = import ../base;
+  debian = import ./debian.nix;
+
+  # Returns a list with the store path that keeps `store push` from uploading what is built from it, or an
+  # empty list if `path` is null.
+  markerInputs = path: lib.optional (path != null) (builtins.storePath path);
+in
+{
+  inherit markerInputs;
+
+  # Reads the image `from`: a reference, the path of an archive or a layout, a derivation that creates one,
+  # or `{ build = JSON; }` for a Compose service. `where` is the "FILE:LINE" for error messages.
+  # Returns `root`, which is the top layer or "" if there is none, the image's `settings` in Docker's form, and
+  # `private`, which is a list from `markerInputs`.
+  read =
+    where: from:
+    let
+      isInStore = lib.isDerivation from || lib.isString from && builtins.hasContext from;
+      # `builtins.path` builds the derivation, and returns a path that is known during the evaluation.
+      source =
+        if isInStore then
+          builtins.path {
+            path = "${from}";
+            name = "image";
+          }
+        else
+          from;
+      asPath = value: /. + builtins.unsafeDiscardStringContext value;
+      resolved = builtins.fromJSON (__image where (if isInStore then asPath source else source));
+      inherit (resolved.image) layers repository settings;
+
+      download =
+        number: blob:
+        derivation {
+          name = "image-blob";
+          system = "builtin";
+          builder = "builtin:image-blob";
+          inherit repository;
+          inherit (blob) digest size;
+          label = "layer ${toString number} of ${from}";
+          outputHash = lib.removePrefix "sha256:" blob.digest;
+          outputHashAlgo = "sha256";
+        };
+      addLayer =
+        parent: layer:
+        debian.builtin "image-layer" {
+          name = "image-layer";
+          inherit parent;
+          inherit (layer) diffId;
+          blob = lib.optionalString (layer.blob != null) (download layer.number layer.blob);
+          private = markerInputs resolved.privateMarker;
+        };
+    in
+    {
+      inherit settings;
+      private = markerInputs resolved.privateMarker;
+      root = lib.foldl' addLayer "" (lib.imap1 (number: layer: layer // { inherit number; }) layers);
+    };
+
+  # Adds a layer with `volumes` to the root file system `parent`. builder/packages/src/image/volumes.rs
+  # defines their form. The mounted files belong to `user`.
+  addVolumes =
+    {
+      parent,
+      volumes,
+      user,
+      private,
+    }:
+    debian.builtin "image-volumes" {
+      name = "image-volumes";
+      inherit parent user private;
+      volumes = builtins.toJSON volumes;
+    };
+
+  # Statically linked programs that run in any image: bash, and BusyBox under all its names. Takes `pkgs`.
+  tools =
+    pkgs:
+    let
+      unpack =
+        package:
+        debian.tree {
+          name = package;
+          packages = package;
+          only = package;
+        };
+    in
+    pkgs.runCommand "image-tools"
+      {
+        bash = unpack "bash-static";
+        busybox = unpack "busybox-static";
+      }
+      ''
+        install -D "$bash/usr/bin/bash-static" "$out/bin/bash"
+        install "$busybox/usr/bin/busybox" "$out/bin/busybox"
+        for name in $("$out/bin/busybox" --list); do
+          [ -e "$out/bin/$name" ] || ln -s busybox "$out/bin/$name"
+        done
+      '';
+}

@@ -1,0 +1,4 @@
+services:
+  redis:
+    image: redis:8
+    environment: [COLOUR=red]

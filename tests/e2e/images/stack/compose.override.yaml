@@ -1,0 +1,3 @@
+services:
+  cache:
+    environment: { COLOUR: blue }
