@@ -41,7 +41,9 @@ in
       })
       // {
         "systemd-sysusers.service".enable = lib.mkDefault (declaresEtc "sysusers.d/");
-      };
+      }
+      # This unit fails if a container image lacks kmod, because the machine's kernel has modules.
+      // lib.optionalAttrs (config.image != null) { "kmod-static-nodes.service".enable = lib.mkDefault false; };
     # A container image need not have udev.
     systemd.services.systemd-udev-trigger = lib.mkIf (config.image == null) {
       serviceConfig.ExecStart = lib.mkDefault "-udevadm trigger --action=add ${
