@@ -113,8 +113,8 @@ impl NetworkNode {
     }
 
     /// Updates the state if the machine has stopped. Fails if it has crashed, if a oneshot job has
-    /// failed, or if a sanitizer has reported a bug. It is not an error here if the machine has switched itself off.
-    /// [`Self::check_expected_stop`] reports that.
+    /// failed, or if a sanitizer has reported a bug. It is not an error here if the machine has switched
+    /// itself off. [`Self::check_expected_stop`] reports that.
     pub(crate) fn check_health(&self, log: &BranchLog) -> Result<()> {
         self.log.check_sanitizers()?;
         self.log.check_oneshot_jobs()?;

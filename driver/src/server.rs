@@ -25,7 +25,7 @@ use store_core::{Error, ErrorCategory, Result};
 
 use crate::calls::{self, CallContext, CallError, CallInput, CallResult, OpenCall};
 use crate::case_tree::SETUP_STEP;
-use crate::network::{TestNetwork, diagnosis, measurements, power, reporting};
+use crate::network::{TestNetwork, diagnosis, jobs, measurements, power, reporting};
 use crate::protocol::call::{
     FlowCall, InvalidCall, ScriptCall, ScriptException, SessionCall, unknown_call_message,
 };
@@ -351,6 +351,10 @@ impl CallServer<'_> {
     /// Handles the client's last call, `finish`.
     fn finish(&self, exception: Option<ScriptException>) -> Result<ScriptEnd> {
         let Some(exception) = exception else {
+            // For a test's own script, the case runner has made this check after the last step.
+            if self.mode == ScriptMode::Fork {
+                jobs::check_at_end(self.network)?;
+            }
             if self.mode != ScriptMode::Prompt {
                 reporting::check_step_passed(self.network)?;
                 for node in &self.network.nodes {

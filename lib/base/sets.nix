@@ -42,5 +42,8 @@ lib: rec {
       isInLibrary = location: builtins.match "/?<store>.*" location != null;
       isUsersLine = builtins.isString fallback && !isInLibrary fallback && builtins.match ".*:[0-9]+" fallback != null;
     in
-    if position == null || isInLibrary position.file && isUsersLine then fallback else "${position.file}:${toString position.line}";
+    if position == null || isInLibrary position.file && isUsersLine then
+      fallback
+    else
+      "${position.file}:${toString position.line}";
 }

@@ -45,7 +45,7 @@ let
     stopTimeout = internal (nullableOption types.number "The seconds between the stop signal and SIGKILL.");
     maxRestarts = internal (nullableOption types.int "How often the entrypoint may be restarted.");
     extraGroups = internal (listOption types.str "Further groups of the entrypoint's process.");
-    private = internal (listOption types.str "Store paths that keep the mounted files from being pushed.");
+    private = internal (listOption types.str "Marker objects. `store push` does not upload anything that is built from one.");
   };
 
   where = options.image.where;
@@ -81,7 +81,11 @@ let
 
   # An image gives a health check's durations in nanoseconds.
   healthDuration =
-    own: key: firstSet [ (cfg.healthcheck.${own} or null) (firstSet [ (settings.Healthcheck.${key} or null) 0 ] / 1.0e9) 30 ];
+    optionKey: imageKey:
+    let
+      imageSeconds = firstSet [ (settings.Healthcheck.${imageKey} or null) 0 ] / 1.0e9;
+    in
+    firstSet [ (cfg.healthcheck.${optionKey} or null) imageSeconds 30 ];
   healthTest = firstSet [ (cfg.healthcheck.test or null) (settings.Healthcheck.Test or null) [ "NONE" ] ];
   exposedPorts = lib.concatMap (
     port: map builtins.fromJSON (lib.take 1 (orEmpty (builtins.match "([1-9][0-9]{0,3}|[1-5][0-9]{4})(/tcp)?" port)))
@@ -110,7 +114,8 @@ let
   toUpper = lib.replaceStrings (letters "abcdefghijklmnopqrstuvwxyz") (letters "ABCDEFGHIJKLMNOPQRSTUVWXYZ");
   stopSignal = firstSet [ cfg.stopSignal settings.StopSignal "TERM" ];
 
-  # Docker gives each `VOLUME` of the image a volume, unless something else is mounted there.
+  # Docker gives each `VOLUME` of the image a volume, unless something else is mounted there. With
+  # `contents = "image"`, a mount starts with whatever the image has at that path.
   explicitMounts =
     lib.mapAttrsToList (path: source: {
       inherit path;
@@ -127,7 +132,7 @@ let
       }) (lib.filter (lib.hasPrefix "/") settings.Volumes)
     )
   );
-  # Docker creates a missing working directory. Inside a mount, that is left to the mount's own files.
+  # Docker creates a missing working directory. Inside a mount it is not created, so the mounted files must have it.
   isMounted = path: lib.any (mounted: lib.hasPrefix "${mounted}/" "${path}/") (lib.attrNames mountsByPath);
   workingDirectory = lib.optional (!isMounted directory) {
     path = directory;
@@ -177,7 +182,8 @@ in
   config = lib.mkIf (cfg != null) {
     fromImage = {
       inherit directory;
-      private = image.private ++ cfg.private;
+      testInputs = image.testInputs ++ cfg.private;
+      # The directory with the bash and the BusyBox that `store` adds to every image.
       tools = "${images.tools pkgs}/bin";
       root = images.addVolumes {
         parent = image.root;
@@ -224,6 +230,11 @@ in
           message = "a password can be hashed only on Debian, and this machine runs a container image\nhint: set hashedPassword";
         }
       ]
+      ++ map (path: {
+        inherit where;
+        assertion = !mountsByPath ? ${path};
+        message = "nothing can be mounted at ${path}, because `store` writes that file\nhint: use `extra_hosts` and `hostname` in a Compose file, or the options under `networking`";
+      }) [ "/etc/hostname" "/etc/hosts" ]
       ++ map (path: {
         inherit where;
         assertion = lib.hasPrefix "/" path && path != "/";

@@ -48,7 +48,8 @@ let
     );
 in
 rec {
-  # Returns the parsed entries of a job's `after`. Each also has `onlyStarted`.
+  # Returns the parsed entries of a job's `after` and `afterStartOf`. For the latter, the added attribute
+  # `onlyStarted` is true: the other job only has to have started, and need not be ready.
   dependenciesOf =
     node: job:
     let
@@ -62,22 +63,27 @@ rec {
     let
       jobsBefore =
         { node, job, ... }:
-        map (entry: entry // { key = "${entry.node}:${entry.job}"; }) (lib.filter (entry: entry ? job) (dependenciesOf node job));
+        map (entry: entry // { key = "${entry.node}:${entry.job}"; }) (
+          lib.filter (entry: entry ? job) (dependenciesOf node job)
+        );
     in
     builtins.genericClosure {
       startSet = jobsBefore { inherit node job; };
       operator = jobsBefore;
     };
 
-  # Returns who starts a job first: "script", "systemd" during its boot, or "agent" after the boot. The agent is
-  # the program that `store` runs in each machine. It starts every job that may have to wait, or that is meant to
-  # end, so that such a job never holds up the boot.
+  # Returns who performs a job's first start: "script", "systemd" during its boot, or "agent" after the boot.
+  # The agent is the program that `store` runs in each machine. It starts every job that may have to wait, or that is
+  # meant to end, so that such a job never holds up the boot.
   starterOf =
     node: job:
     let
       inherit (nodes.${node}) jobs systemd;
       before = allJobsBefore node job;
-      isPlain = other: jobs.${other}.autostart && !jobs.${other}.oneshot && lib.all (entry: !entry ? port) (dependenciesOf node other);
+      # A plain job starts with its machine, is not oneshot, and waits for no port.
+      isPlain =
+        other:
+        jobs.${other}.autostart && !jobs.${other}.oneshot && lib.all (entry: !entry ? port) (dependenciesOf node other);
       isReadyAtOnce = entry: entry.node == node && isPlain entry.job && jobs.${entry.job}.ready == null;
     in
     if !jobs.${job}.autostart then

@@ -58,7 +58,9 @@ let
     description = lib.mkDefault "The job ${name}";
     wantedBy = lib.optional (order.starterOf nodeName name == "systemd") "multi-user.target";
     after = lib.concatMap (
-      entry: lib.optional (entry ? job && entry.node == nodeName) "${entry.job}.service" ++ lib.optional (entry ? unit) entry.unit
+      entry:
+      lib.optional (entry ? job && entry.node == nodeName) "${entry.job}.service"
+      ++ lib.optional (entry ? unit) entry.unit
     ) (dependenciesOf nodeName name);
     environment =
       removeAttrs config.environment.variables [

@@ -93,7 +93,9 @@ let
     if node.networking.aliasesByVlan != null && node.virtualisation.vlans != [ ] then
       serviceHostLines names node
     else
-      map (address: "${address} ${names}") (if addresses == [ ] && nodeName == name then [ "127.0.1.1" ] else addresses);
+      map (address: "${address} ${names}") (
+        if addresses == [ ] && nodeName == name then [ "127.0.1.1" ] else addresses
+      );
 
   # As in Docker, a Compose service is known only on the networks that it shares with this machine, and by its IPv4
   # address on each. `names` are the names that the service has on all its networks.

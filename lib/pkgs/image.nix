@@ -5,6 +5,9 @@ let
   lib = import ../base;
   debian = import ./debian.nix;
 
+  # Increase this when the builtins make other layers from the same input, so that stores do not keep the old ones.
+  revision = 1;
+
   # Returns a list with the store path that keeps `store push` from uploading what is built from it, or an
   # empty list if `path` is null.
   markerInputs = path: lib.optional (path != null) (builtins.storePath path);
@@ -15,7 +18,8 @@ in
   # Reads the image `from`: a reference, the path of an archive or a layout, a derivation that creates one,
   # or `{ build = JSON; }` for a Compose service. `where` is the "FILE:LINE" for error messages.
   # Returns `root`, which is the top layer or "" if there is none, the image's `settings` in Docker's form, and
-  # `private`, which is a list from `markerInputs`.
+  # `testInputs`, which are the store paths that a test of the image has to depend on. A marker among them keeps the
+  # test's results from being pushed, and the registry's JSON documents survive `store gc` as long as a result does.
   read =
     where: from:
     let
@@ -49,7 +53,7 @@ in
         parent: layer:
         debian.builtin "image-layer" {
           name = "image-layer";
-          inherit parent;
+          inherit parent revision;
           inherit (layer) diffId;
           blob = lib.optionalString (layer.blob != null) (download layer.number layer.blob);
           private = markerInputs resolved.privateMarker;
@@ -57,7 +61,7 @@ in
     in
     {
       inherit settings;
-      private = markerInputs resolved.privateMarker;
+      testInputs = markerInputs resolved.privateMarker ++ map builtins.storePath resolved.image.documents;
       root = lib.foldl' addLayer "" (lib.imap1 (number: layer: layer // { inherit number; }) layers);
     };
 
@@ -72,7 +76,7 @@ in
     }:
     debian.builtin "image-volumes" {
       name = "image-volumes";
-      inherit parent user private;
+      inherit parent private revision user;
       volumes = builtins.toJSON volumes;
     };
 

@@ -8,6 +8,7 @@ let
   inherit (project) services;
   images = import ../pkgs/image.nix;
 
+  # The builtin `__shown` formats a path for a message.
   locate = { file, line }: "${__shown (/. + file)}:${toString line}";
 
   # Each Compose network is a virtual network. The default network is number 1, where a machine that is not a
@@ -15,12 +16,24 @@ let
   usedNetworks = lib.unique (lib.concatMap (service: lib.attrNames service.networks) (lib.attrValues services));
   networkNames = lib.optional (lib.elem "default" usedNetworks) "default" ++ lib.remove "default" usedNetworks;
   vlanByNetwork = lib.listToAttrs (lib.imap1 (number: network: lib.nameValuePair network number) networkNames);
-  vlansOf = service: lib.sort builtins.lessThan (map (network: vlanByNetwork.${network}) (lib.attrNames service.networks));
+  vlansOf =
+    service: lib.sort builtins.lessThan (map (network: vlanByNetwork.${network}) (lib.attrNames service.networks));
 
   # `condition` is "started", "healthy" or "completed".
   dependenciesOf = condition: service: lib.attrNames (lib.filterAttrs (_: value: value == condition) service.dependsOn);
   mainJobs = map (name: "${name}:main");
-  dependentsOf = condition: name: lib.filter (other: other.dependsOn.${name} or null == condition) (lib.attrValues services);
+  dependentsOf =
+    condition: name: lib.filter (other: other.dependsOn.${name} or null == condition) (lib.attrValues services);
+
+  # A service may name the image that another service builds.
+  imageOf =
+    service:
+    let
+      withoutTag = name: if name == null then null else lib.removeSuffix ":latest" name;
+      buildsImage = other: other.build != null && withoutTag other.image == withoutTag service.image;
+      inherit (if service.build != null then service else lib.findFirst buildsImage service (lib.attrValues services)) build;
+    in
+    if build == null then service.image else { build = builtins.toJSON build; };
 
   toMount =
     mount:
@@ -41,9 +54,12 @@ let
     }
     // {
       bind.contents.source = if isDirectory then lib.cleanSource path else copyFile;
+      # This is a volume with `nocopy`, or a bind mount of a path that the host lacks.
       empty.contents = "empty";
+      # Any other volume starts with the image's files at that path.
       volume.contents = "image";
       tmpfs.tmpfs = lib.concatStringsSep "," tmpfsOptions;
+      # This is a secret or a config.
       file = {
         inherit (mount) gid uid;
         contents = if mount.path == null then { inherit (mount) text; } else { source = copyFile; };
@@ -60,12 +76,13 @@ let
     {
       # A service's own values are defaults, so that `nodes.NAME` in the spec can replace them.
       image = lib.mapAttrs (_: lib.mkDefault) {
-        from = if service.build == null then service.image else { build = builtins.toJSON service.build; };
+        from = imageOf service;
         inherit (service) command entrypoint maxRestarts stopSignal user;
         directory = service.workingDir;
         stopTimeout = service.stopGracePeriod;
         extraGroups = service.groupAdd;
         healthcheck = if service.healthcheck == null then { } else service.healthcheck;
+        # If the project has private values, this marker keeps `store push` from uploading the results.
         private = images.markerInputs project.privateMarker;
         mounts =
           map toMount service.mounts
@@ -82,7 +99,9 @@ let
         after = mainJobs (dependenciesOf "healthy" service ++ dependenciesOf "completed" service);
         afterStartOf = mainJobs (dependenciesOf "started" service);
         oneshot = lib.mkDefault (dependentsOf "completed" name != [ ]);
-        restart = lib.mkDefault (if config.jobs.main.oneshot && service.restart == "always" then "on-failure" else service.restart);
+        restart = lib.mkDefault (
+          if config.jobs.main.oneshot && service.restart == "always" then "on-failure" else service.restart
+        );
       };
       assertions = map (other: {
         where = locate service.location;
@@ -97,7 +116,9 @@ let
           guest.port = port.target;
         }) service.ports;
         # A machine needs memory for its kernel too, and has at least the usual 1024 MiB.
-        memorySize = lib.mkIf (service.memoryLimit != null) (lib.mkDefault (lib.max 1024 (service.memoryLimit / 1048576 + 256)));
+        memorySize = lib.mkIf (service.memoryLimit != null) (
+          lib.mkDefault (lib.max 1024 (service.memoryLimit / 1048576 + 256))
+        );
       };
       networking = {
         hostName = lib.mkIf (service.hostname != null) (lib.mkDefault service.hostname);

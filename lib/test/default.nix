@@ -44,9 +44,12 @@ let
       );
 
   # The modules that define each machine. The spec's own modules extend those of a Compose service.
-  serviceDefinitions = lib.optionalAttrs (config.compose != null) (import ./compose.nix { inherit lib; } config.compose);
+  serviceDefinitions = lib.optionalAttrs (config.compose != null) (
+    import ./compose.nix { inherit lib; } config.compose
+  );
   nodeDefinitions =
-    serviceDefinitions // lib.mapAttrs (name: definitions: serviceDefinitions.${name} or [ ] ++ definitions) config.nodes;
+    serviceDefinitions
+    // lib.mapAttrs (name: definitions: serviceDefinitions.${name} or [ ] ++ definitions) config.nodes;
 
   # Returns the "FILE:LINE" of a node's first definition.
   nodeLocation = name: (lib.head nodeDefinitions.${name}).where;

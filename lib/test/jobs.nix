@@ -32,7 +32,8 @@ let
       show = entry: if entry.node == name then entry.job else entry.key;
     in
     !waitsFor name job own
-    || throwAt options.jobs.where "these jobs wait for each other: ${toString (lib.sort builtins.lessThan (map show cycle))}";
+    || throwAt options.jobs.where
+      "these jobs wait for each other: ${toString (lib.sort builtins.lessThan (map show cycle))}";
 
   # Appends the names of the jobs that are not yet in `sorted`, so that each follows the jobs of this machine
   # that it waits for.
@@ -91,7 +92,10 @@ let
     };
 
   isAwaitedBy =
-    node: lib.any (job: lib.any (entry: entry ? job && entry.node == name) (order.dependenciesOf node job)) (lib.attrNames nodes.${node}.jobs);
+    node:
+    lib.any (entry: entry ? job && entry.node == name) (
+      lib.concatMap (order.dependenciesOf node) (lib.attrNames nodes.${node}.jobs)
+    );
   # Whether systemd can start all jobs by itself, and nothing has to know when one of them is ready.
   isLeftToSystemd =
     lib.all (job: order.starterOf name job == "systemd" && config.jobs.${job}.ready == null) names

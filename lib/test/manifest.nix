@@ -185,8 +185,8 @@ checkAssertions {
       else
         null;
     jobs = jobs.names;
-    # Naming these paths makes them inputs of the test, whose results `store push` then holds back.
-    private = fromImage.private or [ ];
+    # Naming these paths makes them inputs of the test. The driver does not read this attribute.
+    imageInputs = fromImage.testInputs or [ ];
     setup = software.setup // {
       modprobe = lib.optionalString isGuest (
         if fromImage == null then "${kernel.modules}/sbin/modprobe" else "${fromImage.tools}/modprobe"

@@ -12,7 +12,8 @@ let
         pkgs = import ../. { };
       };
     }).options;
-  section = name: options: lib.optionalString (!options.internal or false) "\n## `${name}`\n\n${table [ name ] options}";
+  section =
+    name: options: lib.optionalString (!options.internal or false) "\n## `${name}`\n\n${table [ name ] options}";
 in
 ''
   # Options

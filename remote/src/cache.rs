@@ -61,7 +61,7 @@ trait Transport: Send + Sync {
 
     /// Creates a small file that we were forbidden to read, unless it exists. Only S3 hides that a file is
     /// missing. Any other cache may well have the file, so nothing is written there.
-    fn create_if_hidden(&self, _name: &str, _bytes: &[u8]) -> Result<()> {
+    fn create_unless_it_exists(&self, _name: &str, _bytes: &[u8]) -> Result<()> {
         Ok(())
     }
 }
@@ -151,7 +151,7 @@ impl BinaryCache {
             }
             GetResponse::Missing => self.put(CACHE_INFO_FILE, cache_info().as_bytes())?,
             GetResponse::Forbidden(_) => {
-                self.transport.create_if_hidden(CACHE_INFO_FILE, cache_info().as_bytes())?;
+                self.transport.create_unless_it_exists(CACHE_INFO_FILE, cache_info().as_bytes())?;
                 // If access is still denied, we can write but not read, which has to be an error. A push
                 // would take every file for missing, and overwrite the signatures and failures of other hosts.
                 self.is_initialised(&CancellationToken::new())?;

@@ -21,6 +21,8 @@ fn a_failed_oneshot_job_fails_a_test_that_does_not_wait_for_it() {
         let run = run_test(has_systemd, jobs, "b.start()")
             .fails(1, &["a: the oneshot job migrate has failed", "no such table"]);
         assert!(!run.stderr.contains("the job api ended"), "{}", run.stderr);
+        run_test(has_systemd, &jobs.replace("0.5", "inf"), "a.start(); a.shutdown()")
+            .fails(1, &["a: it was shut down before its oneshot job migrate had finished"]);
         run_test(has_systemd, manual, r#"a.start_job("backup")"#)
             .fails(1, &["the script ignored the status of start_job('backup')", "status 4"]);
     }
@@ -32,8 +34,8 @@ fn a_wait_that_times_out_says_what_the_job_lacks() {
         b.jobs.client = { exec = "true"; after = [ "a:api" ]; };"#;
     run_test(false, jobs, r#"a.wait_for_job("api", timeout=2)"#)
         .fails(1, &["api did not become ready", "still loading"]);
-    run_test(false, jobs, r#"b.wait_for_job("client", timeout=1)"#)
-        .fails(1, &["it is waiting for a:api"]);
+    run_test(false, jobs, r#"b.wait_for_job("client", timeout=2)"#)
+        .fails(1, &["it is waiting for a:api", "on a, the job api is not ready"]);
 }
 
 #[test]

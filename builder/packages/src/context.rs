@@ -1,8 +1,8 @@
 //! The state that all package sources share: the store, the settings, and the loaded lock file.
 //!
-//! A package source is Debian, Python or container images. The lock file, `store.lock`, holds *pins*: the exact version and
-//! hash of each package. An *entry* of that file holds the pins for one request: a set of Debian packages
-//! to install, a Debian source package, a Python environment, or an image.
+//! A package source is Debian, Python or container images. The lock file, `store.lock`, holds *pins*: the
+//! exact version and hash of each package. An *entry* of that file holds the pins for one request: a set of
+//! Debian packages to install, a Debian source package, a Python environment, or an image.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use store_builder::Progress;
 use store_core::{Error, Result, Store};
 
-use crate::image::ImageBuilder;
+use crate::image::build_program::ImageBuilder;
 use crate::lock::changes::LockChanges;
 use crate::lock::prune::PinKey;
 use crate::lock::{InstallRequest, LockFile};

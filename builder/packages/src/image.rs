@@ -1,4 +1,4 @@
-//! The source of container images: from a reference, an archive or a Dockerfile to a root file system.
+//! Turns a container image, given as a reference, an archive or a Dockerfile, into a root file system.
 //!
 //! An image consists of JSON *documents* (an index, a manifest and a configuration) and of *layers*, which
 //! are tar archives. The documents are small, and are read while the Nix code is evaluated. Each layer then
@@ -12,10 +12,12 @@
 //! | `image-volumes` | A last layer with the files that are mounted into the image |
 //!
 //! The lock file `store.lock` *pins* a reference such as `postgres:16`, which means that it records the
-//! digest that the reference stood for.
+//! digest that the reference stood for. In error messages, "it" is the image or the layer, which the caller
+//! names.
 
 mod archive;
 mod build;
+pub(crate) mod build_program;
 mod credentials;
 mod documents;
 mod file_tree;
@@ -24,6 +26,7 @@ pub(crate) mod reference;
 mod registry;
 mod volumes;
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::Path;
@@ -33,11 +36,11 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use store_builder::{Activity, BuildJob, Builder, Builtin, ProgressTask, Verdict};
 use store_core::{
-    CAHash, CancellationToken, Context, Derivation, Error, Result, build_ca_path, files,
+    CAHash, CancellationToken, Context, Derivation, Error, Result, StorePath, build_ca_path, files,
 };
 
 use self::archive::{ArchivedLayer, ImageArchive};
-pub use self::build::{BuildRequest, ImageBuilder};
+pub use self::build::BuildRequest;
 use self::documents::{ImageDocuments, RunSettings};
 use self::reference::{Reference, Sha256};
 use self::registry::Registry;
@@ -76,6 +79,8 @@ pub struct ResolvedImage {
     /// The lowest layer comes first.
     layers: Vec<ResolvedLayer>,
     settings: RunSettings,
+    /// The store paths of the documents that were downloaded from the registry.
+    documents: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -100,15 +105,17 @@ impl ImageSource {
     /// Describes the image that a reference stands for, and pins the reference first if necessary.
     pub(crate) fn resolve_reference(&self, text: &str) -> Result<ResolvedImage> {
         let reference = Reference::parse(text)?;
+        let documents = RefCell::new(Vec::new());
+        let fetch = |kind: &str, digest: &Sha256| {
+            documents.borrow_mut().push(document_path(digest)?.to_string());
+            self.document(&reference, kind, digest)
+        };
         let read = || {
             let digest = match &reference.digest {
                 Some(digest) => *digest,
                 None => self.pinned_digest(&reference)?,
             };
-            ImageDocuments::read(
-                &self.document(&reference, "manifests", &digest)?,
-                |kind, digest| self.document(&reference, kind, digest),
-            )
+            ImageDocuments::read(&fetch("manifests", &digest)?, fetch)
         };
         let image = read().map_err(|error| error.during(format!("cannot get the image {text}")))?;
         let layers = image.diff_ids.into_iter().zip(image.layers);
@@ -118,6 +125,7 @@ impl ImageSource {
                 .map(|(diff_id, blob)| ResolvedLayer { diff_id, blob: Some(blob) })
                 .collect(),
             settings: image.settings,
+            documents: documents.into_inner(),
         })
     }
 
@@ -128,7 +136,12 @@ impl ImageSource {
             .map_err(|error| error.during(format!("cannot read the image {}", path.display())))?;
         let layers =
             archived.iter().map(|layer| ResolvedLayer { diff_id: layer.diff_id, blob: None });
-        let image = ResolvedImage { repository: None, layers: layers.collect(), settings };
+        let image = ResolvedImage {
+            repository: None,
+            layers: layers.collect(),
+            settings,
+            documents: Vec::new(),
+        };
         self.archived_layers
             .lock()
             .extend(archived.into_iter().map(|layer| (layer.diff_id, layer)));
@@ -171,8 +184,7 @@ impl ImageSource {
     /// Returns a document from the store, or else from the registry. `kind` is "manifests" or "blobs".
     fn document(&self, reference: &Reference, kind: &str, digest: &Sha256) -> Result<Vec<u8>> {
         let store = &self.context.store;
-        let address = CAHash::Flat(digest.to_nix_hash());
-        let object = build_ca_path(DOCUMENT_NAME, &address, [], false).map_err(Error::input)?;
+        let object = document_path(digest)?;
         if store.contains(&object)? {
             let file = store.real_path(&object);
             let bytes = fs::read(&file).path_context("read", &file)?;
@@ -215,6 +227,11 @@ impl ImageSource {
         registries.insert(reference.repository(), registry.clone());
         Ok(registry)
     }
+}
+
+fn document_path(digest: &Sha256) -> Result<StorePath> {
+    build_ca_path(DOCUMENT_NAME, &CAHash::Flat(digest.to_nix_hash()), [], false)
+        .map_err(Error::input)
 }
 
 /// The builtin `image-blob`. It downloads the blob `digest`, of `size` bytes, from `repository`.

@@ -1,6 +1,7 @@
-//! Package sources: Debian packages, Python packages, container images, and the lock file `store.lock` that pins them. To
-//! *pin* a package is to record its exact version and hash in the lock file. A *set* is the combination of
-//! Debian packages that one build or test machine asks for, and has its own entry in the lock file.
+//! Package sources: Debian packages, Python packages, container images, and the lock file `store.lock` that
+//! pins them. To *pin* a package is to record its exact version and hash in the lock file. A *set* is the
+//! combination of Debian packages that one build or test machine asks for, and has its own entry in the
+//! lock file.
 //!
 //! The crate has two users. The Nix evaluator asks [`PackageSources`] which packages exist, and has it pin
 //! new ones. The builder, which [`new_builder`] creates, asks through the trait
@@ -31,7 +32,8 @@ use crate::context::SourceContext;
 use crate::debian::DebianSource;
 pub use crate::debian::source_package::SourcePackage;
 use crate::image::ImageSource;
-pub use crate::image::{BuildRequest, ImageBuilder, ResolvedImage};
+pub use crate::image::build_program::ImageBuilder;
+pub use crate::image::{BuildRequest, ResolvedImage};
 use crate::lock::LockFile;
 pub use crate::lock::changes::LockChanges;
 use crate::provider::LockedPackages;
@@ -81,8 +83,9 @@ impl PackageSources {
 
     /// Pins everything in the lock file again, to the mirror's current versions, and saves the file.
     ///
-    /// Python packages, container images and packages from third-party repositories are pinned again only when a Nix
-    /// expression next uses them, so that nothing is asked of a server that no expression needs any more.
+    /// Python packages, container images and packages from third-party repositories are pinned again only
+    /// when a Nix expression next uses them, so that nothing is asked of a server that no expression needs
+    /// any more.
     pub fn update_lock(&self) -> Result<()> {
         self.context.check_lock_may_change("it cannot be updated")?;
         let pinning = self.context.lock_pinning()?;

@@ -4,8 +4,8 @@
 //! For each set of Debian package names that has been asked for, the file lists the packages that get
 //! installed. All sets share one version of each Debian package. Each set is installed on top of the *base
 //! system*, which is Debian's essential packages and apt. The file also pins Debian source packages, the
-//! files that Python requirements resolve to, and container images. The names of the serialised fields are part of the
-//! format, which `docs/reference/formats.md` describes.
+//! files that Python requirements resolve to, and container images. The names of the serialised fields are
+//! part of the format, which `docs/reference/formats.md` describes.
 
 pub(crate) mod changes;
 pub(crate) mod prune;

@@ -1,8 +1,8 @@
 //! Connects the package sources to the builder, by implementing its trait [`PackageProvider`].
 //!
-//! The sources are Debian, Python and container images, and `store.lock` pins (records) the exact version of each package.
-//! Only Debian generates derivations while the builder plans a build. The others are pinned during
-//! evaluation, and reach the builder as ordinary downloads.
+//! The sources are Debian, Python and container images, and `store.lock` pins (records) the exact version
+//! of each package. Only Debian generates derivations while the builder plans a build. The others are
+//! pinned during evaluation, and reach the builder as ordinary downloads.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

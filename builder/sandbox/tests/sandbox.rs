@@ -111,7 +111,7 @@ fn the_kernels_keyrings_are_out_of_reach() {
 }
 
 #[test]
-fn the_kernel_stops_a_fork_bomb_without_measurements() {
+fn the_kernel_stops_a_fork_bomb_even_if_usage_is_not_polled() {
     let mut sandbox = shell(
         "exec perl -e 'for (1..2000) { $child = fork // last; $child or sleep 99; $n++ } print $n < 999'",
     );
@@ -123,6 +123,7 @@ fn the_kernel_stops_a_fork_bomb_without_measurements() {
 fn a_symlink_in_the_rootfs_cannot_create_a_mount_point_on_the_host() {
     let rootfs = tempfile::tempdir().unwrap();
     let outside = tempfile::tempdir().unwrap();
+    // While the sandbox is being set up, the host's root is mounted at `/host`.
     std::os::unix::fs::symlink(
         format!("/host{}", outside.path().display()),
         rootfs.path().join("etc"),

@@ -108,8 +108,9 @@ class Machine(Console, Files, Screen, Services, Watching):
         return port
 
     def host_port(self, guest_port: int) -> int:
-        """Returns the port on the host's loopback interface that leads to a TCP port of the machine,
-        such as a port that a Compose service publishes. If there is none, a free port is forwarded.
+        """Returns the port on the host's loopback interface that leads to a TCP port of the
+        machine, such as a port that a Compose service publishes. If there is none, a free port is
+        forwarded.
         """
         port = int(self._call("host_port", port=guest_port, quiet=True))
         if IN_SANDBOX:

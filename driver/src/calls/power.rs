@@ -86,6 +86,7 @@ pub(super) fn crash(call: &MachineCall<'_>) -> CallResult {
     // A kernel panic that has come before the power cut still fails the test.
     call.network.watchdog.check()?;
     call.node.kill();
+    call.node.log.reset_job_progress();
     Ok(Value::Null)
 }
 

@@ -124,6 +124,7 @@ pub(super) fn control_job(
             if action == JobAction::Stop {
                 call.node.log.clear_job_failure(&job.name);
             }
+            call.node.log.expect_job_failure(&job.name);
             return Ok(json!({ "status": 0, "output": "" }));
         }
         // The job may still be waiting for its dependencies, which only the agent knows about.
@@ -260,7 +261,12 @@ fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> Cal
                 return Err(call.timeout_error(problem, &detail));
             }
             // The agent gives up on a service that has failed.
-            RequestEnd::Refused(reason) if is_service => return Err(call.assertion_error(&reason)),
+            RequestEnd::Refused(reason) if is_service => {
+                if let Condition::Job { name, .. } = condition {
+                    call.node.log.expect_job_failure(name);
+                }
+                return Err(call.assertion_error(&reason));
+            }
             RequestEnd::Refused(reason) => return Err(call.machine_error(&reason)),
             RequestEnd::MachineOff => call.restart_machine()?,
         }

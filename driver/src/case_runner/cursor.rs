@@ -214,10 +214,9 @@ impl<'a> BranchCursor<'a> {
         // Under `--debug`, such a branch only repeats the steps before a failure, to open a prompt.
         let leads_to_prompt = self.task.prompt_at.is_some();
         if self.context.settings.forks.is_some() {
-            // Every client of `store forks` would otherwise have to wait for the same jobs again.
-            jobs::wait_for_pending_jobs(network, |job| job.oneshot || job.entrypoint.is_some())?;
+            jobs::check_after_set_up(network)?;
         } else if self.is_last_step_of_a_case() {
-            jobs::wait_for_oneshot_jobs(network)?;
+            jobs::check_at_end(network)?;
         }
         reporting::collect_measurements(network, self.step)?;
         reporting::check_step_passed(network)?;

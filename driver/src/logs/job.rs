@@ -31,6 +31,8 @@ pub(super) struct JobLogState {
     /// If the job last ended with an error, its exit status, and a text such as "ended with status 1" with
     /// its last output.
     pub last_failure: Option<(i32, String)>,
+    /// Whether the test script has caused that error, or has been told of it.
+    pub is_failure_expected: bool,
     pub progress: JobProgress,
 }
 
@@ -52,6 +54,7 @@ impl JobLog {
         let description = format!("ended with status {status}{output}");
         self.state.exit_count = self.state.exit_count.saturating_add(1);
         self.state.last_failure = (status != 0).then_some((status, description.clone()));
+        self.state.is_failure_expected = false;
         if self.is_inside_line {
             self.write(b"\n");
         }

@@ -1,6 +1,6 @@
 //! Receives all that one machine sends without being asked: its console, its journal, the output of
-//! its jobs, its services' log files, the reports of sanitizers, coverage counters and the hits of *watches*, which are
-//! breakpoints that the test script has set.
+//! its jobs, its services' log files, the reports of sanitizers, coverage counters and the hits of
+//! *watches*, which are breakpoints that the test script has set.
 //!
 //! The texts are written to files in `machines/NAME/`. The last part of each is also kept in memory,
 //! for the script's calls and for error messages. A *job* is a program from the machine's option
@@ -178,6 +178,30 @@ impl MachineLog {
         self.jobs.get(name)?.lock().state.last_failure.clone()
     }
 
+    /// Records that the script has caused the last exit of a job, or has been told of it.
+    pub(crate) fn expect_job_failure(&self, name: &str) {
+        if let Some(job) = self.jobs.get(name) {
+            job.lock().state.is_failure_expected = true;
+        }
+    }
+
+    /// Returns a job's exit status if the job last ended with an error that the script does not know of.
+    pub(crate) fn unexpected_job_failure(&self, name: &str) -> Option<i32> {
+        let state = &self.jobs.get(name)?.lock().state;
+        state
+            .last_failure
+            .as_ref()
+            .filter(|_| !state.is_failure_expected)
+            .map(|(status, _)| *status)
+    }
+
+    /// Forgets how far the jobs have started, because the script has cut the machine's power.
+    pub(crate) fn reset_job_progress(&self) {
+        for job in self.jobs.values() {
+            job.lock().state.progress = JobProgress::Idle;
+        }
+    }
+
     /// Returns how far the latest start of a job has come.
     pub(crate) fn job_progress(&self, name: &str) -> JobProgress {
         self.jobs.get(name).map(|job| job.lock().state.progress.clone()).unwrap_or_default()
@@ -246,13 +270,19 @@ impl MachineLog {
         let machine = &self.name;
         let mut services: Vec<FailedService> = Vec::new();
         for (name, job) in &self.jobs {
-            if let Some((_, failure)) = &job.lock().state.last_failure {
-                services.push(FailedService {
-                    machine: machine.clone(),
-                    quoted_unit: None,
-                    paragraph: format!("\non {machine}, the job {name} {failure}"),
-                });
-            }
+            let state = &job.lock().state;
+            let description = match (&state.last_failure, &state.progress) {
+                (Some((_, failure)), _) => failure.clone(),
+                (None, JobProgress::Started(problem)) if !problem.is_empty() => {
+                    format!("is not ready: {problem}")
+                }
+                _ => continue,
+            };
+            services.push(FailedService {
+                machine: machine.clone(),
+                quoted_unit: None,
+                paragraph: format!("\non {machine}, the job {name} {description}"),
+            });
         }
         services.sort_by(|left, right| left.paragraph.cmp(&right.paragraph));
         let journal = self.recent_journal.lock();
@@ -403,6 +433,9 @@ impl Observer for MachineLog {
         match progress {
             JobProgress::Waiting(dependency) => {
                 self.merged_log.add(&source, &format!("[waiting for {dependency}]"));
+            }
+            JobProgress::Started(problem) if !problem.is_empty() => {
+                self.merged_log.add(&source, &format!("[not ready: {problem}]"));
             }
             JobProgress::Ready if previous.is_pending() => self.merged_log.add(&source, "[ready]"),
             _ => {}

@@ -1,5 +1,5 @@
-//! The host's part in starting jobs in order: it finds the machines that a job waits for, and waits for
-//! the jobs that are not ready when a test ends.
+//! The host's part in starting jobs in order: it finds the machines that a job waits for, and checks
+//! the jobs when a test ends.
 //!
 //! A *job* is a background program from a machine's option `jobs`. The waiting itself is done by the
 //! *agent*, our program inside each machine. A *node* is a machine's place in the network, and lasts
@@ -8,14 +8,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_agent::{Job, JobProgress, JobStarter};
+use store_agent::{Job, JobProgress, JobStarter, Restart};
 use store_core::{Error, Result};
 
 use super::TestNetwork;
 use crate::deadline::Deadline;
 use crate::node::NetworkNode;
 
-/// How long the end of a test waits for its oneshot jobs, and `store forks` for all jobs.
+/// How long the end of a test waits for its oneshot jobs, and how long the command `store forks` waits
+/// for those and for the entrypoints of images before it takes its snapshot.
 const PENDING_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// Returns `node`, followed by the other machines that are off, and that the jobs which start with `node`
@@ -47,15 +48,52 @@ pub(crate) fn awaited_nodes<'a>(
     job.after.iter().filter_map(|dependency| network.node(dependency.node()?))
 }
 
-/// Waits for the oneshot jobs that have not finished, so that a test cannot pass just before one of them
-/// fails.
-pub(crate) fn wait_for_oneshot_jobs(network: &TestNetwork<'_>) -> Result<()> {
-    wait_for_pending_jobs(network, |job| job.oneshot)
+/// Checks the jobs at the end of a test. It first waits for the oneshot jobs that have not finished, so that a
+/// test cannot pass just before one of them fails.
+pub(crate) fn check_at_end(network: &TestNetwork<'_>) -> Result<()> {
+    wait_for_pending_jobs(network, |job| job.oneshot)?;
+    for node in &network.nodes {
+        for job in &node.manifest.setup.jobs {
+            check_job_at_end(node, job)?;
+        }
+    }
+    Ok(())
+}
+
+/// Like [`check_at_end`], for the set-up of the command `store forks`. It also waits until the entrypoints of
+/// container images are ready, which every client would otherwise have to do again.
+pub(crate) fn check_after_set_up(network: &TestNetwork<'_>) -> Result<()> {
+    wait_for_pending_jobs(network, |job| job.entrypoint.is_some())?;
+    check_at_end(network)
+}
+
+/// Fails if a shutdown has interrupted a oneshot job, or if the entrypoint of a container image has failed for
+/// good without the script's knowledge.
+fn check_job_at_end(node: &NetworkNode, job: &Job) -> Result<()> {
+    let (machine, name) = (node.name(), &job.name);
+    if job.oneshot && !node.is_on() && node.log.job_progress(name).is_pending() {
+        let message =
+            format!("{machine}: it was shut down before its oneshot job {name} had finished");
+        return Err(
+            Error::failure(message).hint("call wait_for_job() or stop_job() before the shutdown")
+        );
+    }
+    if job.entrypoint.is_some()
+        && !job.oneshot
+        && job.restart == Restart::No
+        && node.is_on()
+        && let Some(status) = node.log.unexpected_job_failure(name)
+    {
+        let message = format!("{machine}: the image's entrypoint has failed with status {status}");
+        return Err(Error::failure(message)
+            .hint(format!("if that is expected, call stop_job(\"{name}\") afterwards")));
+    }
+    Ok(())
 }
 
 /// Waits until the jobs that `is_wanted` selects, on all running machines, are no longer on their way to
 /// being ready.
-pub(crate) fn wait_for_pending_jobs(
+fn wait_for_pending_jobs(
     network: &TestNetwork<'_>,
     is_wanted: impl Fn(&Job) -> bool,
 ) -> Result<()> {
@@ -67,7 +105,8 @@ pub(crate) fn wait_for_pending_jobs(
             if !is_pending() {
                 continue;
             }
-            let entry = network.timeline.begin(node.name(), "wait_for_job", name, None);
+            let subject = format!("{name}{}", describe_progress(&node.log.job_progress(name)));
+            let entry = network.timeline.begin(node.name(), "wait_for_job", &subject, None);
             let waited =
                 network.watchdog.wait_for_change(deadline, || Ok((!is_pending()).then_some(())));
             let result = waited.and_then(|ended| {
@@ -76,7 +115,9 @@ pub(crate) fn wait_for_pending_jobs(
                     "{}: the job {name} did not become ready within {PENDING_TIMEOUT:?}{detail}",
                     node.name()
                 );
-                ended.ok_or(Error::failure(message).hint("if it is not meant to, call stop_job()"))
+                ended.ok_or(Error::failure(message).hint(
+                    "if the job is not meant to finish, call stop_job() before the test ends",
+                ))
             });
             network.timeline.end(entry, result.as_ref().err().map(|error| error.message.as_str()));
             result?;

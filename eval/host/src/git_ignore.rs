@@ -202,11 +202,11 @@ impl CopiedSource {
     }
 }
 
-/// Returns whether Git ignores the file or directory at `path`, or a part of it. If Git fails, it may.
+/// Returns whether Git ignores the whole file or directory at `path`. If Git fails, it may.
 pub(crate) fn may_be_ignored(path: &Path) -> bool {
     let Some(repository) = path.parent().and_then(enclosing_repository) else { return false };
-    let overlaps = |ignored: &PathBuf| path.starts_with(ignored) || ignored.starts_with(path);
-    list_ignored(repository, &[path]).map_or(true, |ignored| ignored.iter().any(overlaps))
+    let contains_path = |ignored: &PathBuf| path.starts_with(ignored);
+    list_ignored(repository, &[path]).map_or(true, |ignored| ignored.iter().any(contains_path))
 }
 
 fn is_repository(directory: &Path) -> bool {

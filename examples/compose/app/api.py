@@ -1,4 +1,4 @@
-"""`POST /PRODUCT` places an order and returns its number. `GET /ORDER` returns the order's state."""
+"""`POST /PRODUCT` places an order and returns its number. `GET /ORDER` returns its state."""
 
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 

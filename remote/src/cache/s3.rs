@@ -272,7 +272,7 @@ impl Transport for S3Transport {
         result.map_err(|cause| client.settings.describe(cause))
     }
 
-    fn create_if_hidden(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    fn create_unless_it_exists(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.object_path(name)?;
         let (client, result) = self.in_right_region(|client| {
             let upload =

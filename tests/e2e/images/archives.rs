@@ -77,7 +77,8 @@ fn owners_modes_capabilities_links_and_whiteouts_are_as_umoci_unpacks_them() {
         python3 -c 'import os; os.setxattr("ping", "security.capability", bytes.fromhex("010000020a20" + "00" * 14))'
         ln linked second; ln linked third; ln -s /t/real absolute; ln -s absent dangling; chown -h 9:9 dangling
         : > 'odd name'; chmod 0 'odd name'; cd .."#;
-    // The last steps leave a hard link whose target is only in the lower layer, and an entry behind a symbolic link.
+    // The last steps leave a hard link whose target is only in the lower layer, and an entry behind a
+    // symbolic link.
     let upper = "mkdir -p t/opaque t/absolute; touch t/.wh.gone t/.wh.deleted t/.wh.third t/opaque/-new t/opaque/.wh..wh..opq
         echo file > t/swap; echo behind > t/absolute/file; touch t/linked; ln t/linked t/z-fourth
         tar -cf ../layer.tar --sort=name --exclude=absolute t; tar -rf ../layer.tar t/absolute/file

@@ -53,7 +53,7 @@ fn no_result_or_snapshot_of_a_stack_with_private_values_is_pushed_by_default() {
     make_layout(&project, "layout", &["touch file"]);
     project.write(
         "compose.yaml",
-        "services: { app: { image: app, command: [/absent], environment: [TOKEN] } }",
+        "services: { app: { image: app, command: [/absent], restart: 'on-failure:1', environment: [TOKEN] } }",
     );
     project.write(".env", format!("TOKEN={}", nonce()));
     let spec = r#"{ compose = ./compose.yaml; nodes.app.image.from = ./layout; testScript = "app.succeed('echo $TOKEN')";
@@ -75,6 +75,12 @@ fn no_result_or_snapshot_of_a_stack_with_private_values_is_pushed_by_default() {
     project.edit("default.nix", "assert True", "assert False");
     project.store(&["vm"]).fails(1, &["AssertionError"]);
     assert_eq!(Vec::from_iter(pushed_names(&[])), ["snapshot-kernel"]);
+
+    // A mounted file that Git ignores is private too.
+    project.edit("compose.yaml", "environment: [TOKEN]", "volumes: ['./.env:/token']");
+    project.write(".gitignore", ".env").shell("git init -q");
+    project.store(&["vm", "--backend", "container"]).fails(1, &["TOKEN: unbound variable"]);
+    assert_eq!(Vec::from_iter(pushed_names(&[])), ["snapshot-kernel"]);
     assert!(pushed_names(&["--ignored"]).len() > 1);
 }
 
@@ -94,7 +100,7 @@ fn a_service_is_built_only_with_a_builder_that_the_user_has_chosen() {
     project.write("api/Dockerfile", dockerfile).write("api/page", "one");
     project.write(
         "compose.yaml",
-        "services:\n  api:\n    build: { context: api, args: [GREETING=hello] }\n",
+        "services:\n  api:\n    build: { context: api, args: [GREETING=hello] }\n    image: mine\n  worker: { image: 'mine:latest' }\n",
     );
     assert!(project.store(&["init"]).succeeds().stdout.contains("set STORE_IMAGE_BUILDER"));
     project.store(&RUN_TEST).fails(2, &["compose.yaml:2", "set STORE_IMAGE_BUILDER"]);
@@ -124,9 +130,33 @@ fn a_service_is_built_only_with_a_builder_that_the_user_has_chosen() {
     assert!(run_test().succeeds().work().is_empty());
     project.write("api/page", "two");
     run_test().succeeds();
-    assert!(project.read("result/machines/api/jobs/main.log").contains(" hello two\n"));
+    assert!(project.read("result/machines/worker/jobs/main.log").contains(" hello two\n"));
     project.write("api/Dockerfile", "FROM scratch\nCOPY absent /");
     run_test().fails(1, &["buildah failed", "absent"]);
+}
+
+#[test]
+fn a_service_that_has_died_fails_the_test_unless_the_script_knows() {
+    let project = Project::with_packages();
+    make_layout(&project, "layout", &["touch file"]);
+    project.write("compose.yaml", "services: { app: { image: app, command: [/absent] } }");
+    let run = |script: &str| {
+        let spec = format!(
+            r#"{{ compose = ./compose.yaml; nodes.app.image.from = ./layout; testScript = ''
+              import contextlib
+              app.wait_until_succeeds("sleep 0.1")
+              {script}
+            ''; }}"#
+        );
+        project.write("default.nix", spec).fetch();
+        project.store(&RUN_TEST)
+    };
+    run("").fails(
+        1,
+        &["app: the image's entrypoint has failed with status 127", "cannot start /absent"],
+    );
+    run("app.stop_job('main')").succeeds();
+    run("with contextlib.suppress(Exception): app.wait_for_job('main')").succeeds();
 }
 
 #[test]

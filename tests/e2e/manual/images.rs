@@ -1,5 +1,5 @@
-//! Tests the manual's examples of container images and Compose files. A registry on the loopback interface stands in
-//! for Docker Hub.
+//! Tests the manual's examples of container images and Compose files. A registry on the loopback interface
+//! stands in for Docker Hub.
 //!
 //! `manual.rs` says which code blocks each function receives.
 

@@ -8,6 +8,7 @@ let
   program = ''
     trap 'echo stopped by USR1; exit' USR1
     echo "$* $COLOUR $SIZE $(id -u):$(id -G) $PWD $HOME" > /data/started
+    setsid sleep 1234 &
     sleep 0.5; touch /data/healthy
     while :; do sleep 0.1; done
   '';
@@ -58,7 +59,10 @@ in
     assert stock.succeed("echo $COLOUR $PWD; cat /data/seed") == "red /made/by/docker\nimage\n"
     custom.wait_for_job("main")
     assert custom.succeed("cat started") == "first other blue small 0:77 /data /root\n"
+    custom.wait_until_succeeds("pidof sleep")
     custom.stop_job("main")
+    custom.fail("pidof sleep")
+    assert stock.succeed("stat -c %u . /etc/resolv.conf") == "0\n0\n"
 
     with subtest("an image needs no shell"):
         web.fail("test -e /bin/sh || test -e /lib")

@@ -88,6 +88,7 @@ impl Builtin for ConvergeBuiltin {
 
         let order = DependencyOrder::new(&actions)?;
         let checks = PendingChecks::new(&order, &actions);
+        // With `pairwise`, each pair of actions is checked in a run of its own, instead of in a long sequence.
         let plan = CheckPlan::new(&order, &checks, script.pairwise);
         let is_plan_only = script.plan_only && error.is_none();
         let mut report = ConvergeReport::new(name, &actions, &order, &plan, is_plan_only);
@@ -130,6 +131,7 @@ fn update_failure_history(
 ) -> Result<()> {
     let recorder = job.recorder();
     let whole_test = TestPart::default();
+    // Unless the run was cancelled, the only error of the category `Failure` is a timeout.
     let has_timed_out = job.should_continue()
         && error.is_some_and(|error| error.category == ErrorCategory::Failure);
     if report.has_findings() || has_timed_out {

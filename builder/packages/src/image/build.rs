@@ -13,19 +13,11 @@ use serde::Deserialize;
 use store_builder::log_tail;
 use store_core::{CacheEntry, Context, Error, HashedFiles, Result, StorePath};
 
+use super::build_program::ImageBuilder;
 use crate::context::SourceContext;
 
 /// The name of the saved image, in the builder's working directory and in the store.
 const ARCHIVE_NAME: &str = "built-image.tar";
-
-/// A program that builds images.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ImageBuilder {
-    Docker,
-    Podman,
-    Buildah,
-}
 
 /// The key `build` of a Compose service.
 #[derive(Deserialize)]
@@ -49,32 +41,6 @@ impl CacheEntry for SavedImage {
     const KIND: &str = "built-image";
     type Key = str;
     type Value = String;
-}
-
-impl ImageBuilder {
-    /// Says how to choose a builder.
-    pub const HINT: &str = "set STORE_IMAGE_BUILDER, or `image-builder` in ~/.config/store/config.toml, to \
-        docker, podman or buildah. That builder runs the Dockerfile outside the sandbox of `store`";
-
-    fn program(self) -> &'static str {
-        match self {
-            Self::Docker => "docker",
-            Self::Podman => "podman",
-            Self::Buildah => "buildah",
-        }
-    }
-}
-
-impl std::str::FromStr for ImageBuilder {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let builders = [Self::Docker, Self::Podman, Self::Buildah];
-        builders
-            .into_iter()
-            .find(|builder| builder.program() == text)
-            .ok_or("it must be docker, podman or buildah".into())
-    }
 }
 
 /// Builds the image, and returns the store object that is its archive.

@@ -83,6 +83,10 @@ impl FileTree {
         self.nodes.get(path).map(|node| &node.kind)
     }
 
+    pub(super) fn has_entries_in(&self, directory: &BStr) -> bool {
+        !self.paths_inside(directory).is_empty()
+    }
+
     /// Puts an entry at a located path, in place of what is there. If both are directories, the existing
     /// directory keeps its contents. Missing parent directories are created.
     pub(super) fn insert(

@@ -165,8 +165,8 @@ impl NewLayer {
         Ok(Verdict::Passed)
     }
 
-    /// Applies a layer that may be compressed. The limit of `stored` is its size. `digest` is the expected
-    /// hash of those bytes, and `diff_id` that of the uncompressed archive.
+    /// Applies a layer that may be compressed. `stored.limit()` must be its size as it is stored. `digest` is
+    /// the expected hash of those bytes, and `diff_id` that of the uncompressed archive.
     fn apply_stored(
         &mut self,
         stored: io::Take<impl Read + Send>,

@@ -15,6 +15,9 @@ use store_core::{EntryKind, Error, FileAttributes, Result, Store, StorePath, fil
 use super::file_tree::{self, FileTree};
 use super::layer::NewLayer;
 
+/// Docker gives every container this file, and some entrypoints read it.
+const RESOLV_CONF: &str = "etc/resolv.conf";
+
 /// The builtin `image-volumes`. Its attributes are `parent` (the image's top layer, or nothing), `volumes`
 /// (a JSON list of [`Volume`]) and `user` (the image's user, who owns the mounted files).
 pub(super) struct AddVolumes;
@@ -50,10 +53,21 @@ impl Builtin for AddVolumes {
         volumes.sort_by(|left, right| Path::new(&left.path).cmp(Path::new(&right.path)));
         let mut layer = NewLayer::on_parent(job)?;
         let image = layer.tree.clone();
+        if image.has_entries_in("nix/store".into()) {
+            return Err(Error::input(
+                "the image has files in /nix/store, where a machine has the store of its test",
+            )
+            .hint("images that were built with Nix are not supported"));
+        }
         let owner = find_owner(job.store, &image, job.attribute("user")?)?;
         for volume in &volumes {
             add_volume(job, &mut layer, &image, volume, owner)
                 .map_err(|error| error.during(format!("cannot mount {}", volume.path)))?;
+        }
+        if layer.tree.kind(RESOLV_CONF.into()).is_none() {
+            let kind = layer.add_contents("# A test has no DNS server.\n".as_bytes(), false)?;
+            let path = layer.tree.locate(RESOLV_CONF.as_bytes())?;
+            layer.tree.insert(path.as_bstr(), kind.clone(), FileAttributes::default_for(&kind))?;
         }
         layer.write(job)
     }
@@ -72,6 +86,9 @@ fn add_volume(
 ) -> Result<()> {
     let path = layer.tree.locate_target(volume.path.as_bytes())?;
     let path = path.as_bstr();
+    // As in Docker, a new directory belongs to root, even if the image's user then cannot write to it.
+    let is_new_directory = matches!(volume.contents, Contents::Image | Contents::Empty);
+    let owner = if is_new_directory { (0, 0) } else { owner };
     let attributes = |kind: &EntryKind| FileAttributes {
         uid: owner.0,
         gid: owner.1,

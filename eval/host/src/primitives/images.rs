@@ -98,6 +98,7 @@ fn compose(
         | store_compose::MountSource::File { path: Some(path), .. } = &mut mount.source
         {
             *path = path.canonicalize().path_context("read", path).map_err(to_eval_error)?;
+            project.has_private_values |= git_ignore::may_be_ignored(path);
         }
     }
     let mut marker = None;
@@ -109,7 +110,8 @@ fn compose(
     Ok(evaluator.string(json!({ "services": services, "privateMarker": marker }).to_string()))
 }
 
-/// Adds the [private marker](PRIVATE_MARKER_NAME) to the store. `store push` holds back whatever is built from it.
+/// Adds the [private marker](PRIVATE_MARKER_NAME) to the store. `store push` holds back whatever is built
+/// from it.
 fn add_private_marker(host: &StoreHost) -> Result<StorePath> {
     let store = host.services.store()?;
     let scratch = store.scratch()?;

@@ -67,7 +67,7 @@ pub(crate) fn enter_root(shows_layers: bool, keeps_run: bool) -> Result<()> {
         .and_then(|()| rustix::mount::mount_move(".", "/"))
         .and_then(|()| rustix::process::chroot("."))
         .context("change the root")?;
-    mounts::mount_after_switch()
+    mounts::mount_after_switch(keeps_run)
 }
 
 /// Makes the kernel read the partition tables of the additional disks again. The kernel may have

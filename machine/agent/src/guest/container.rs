@@ -59,7 +59,7 @@ pub(crate) fn enter_root(shows_layers: bool, keeps_run: bool) -> Result<()> {
         .and_then(|()| rustix::process::pivot_root(".", "."))
         .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
         .context("change the root")?;
-    mounts::mount_after_switch()?;
+    mounts::mount_after_switch(keeps_run)?;
     std::os::unix::fs::symlink("pts/ptmx", "/dev/ptmx").context("fill /dev")?;
     new_boot_id().context("make a boot ID")?;
     for setting in INHERITED_SYSCTLS {

@@ -6,6 +6,7 @@
 use std::fs;
 use std::io::{self, PipeWriter};
 use std::os::unix::process::CommandExt;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use store_agent::Job;
@@ -15,9 +16,11 @@ use crate::{Agent, OperationContext, Result, accounts, system};
 
 /// The limit on open files that Docker gives to a container.
 const ENTRYPOINT_OPEN_FILES: u64 = 1 << 20;
+/// How long killed processes may take to exit.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Starts `words`, which are a program and its arguments, in a process group of its own. For the
-/// entrypoint of a container image, it is also a session of its own. The standard output and the standard
+/// entrypoint of a container image, it also has a session and a UTS namespace of its own. The standard output and the standard
 /// error both go to `output`.
 pub(crate) fn spawn(
     agent: &Agent,
@@ -62,6 +65,9 @@ pub(crate) fn spawn(
             command.pre_exec(move || {
                 if is_entrypoint {
                     rustix::process::setsid()?;
+                    if libc::unshare(libc::CLONE_NEWUTS) != 0 {
+                        return Err(io::Error::last_os_error());
+                    }
                 }
                 // A container that has only the root user may not set any groups.
                 let has_groups = libc::setgroups(user.groups.len(), user.groups.as_ptr()) == 0;
@@ -75,17 +81,25 @@ pub(crate) fn spawn(
     agent.children.spawn(command).context(format_args!("start {program}"))
 }
 
-/// Kills the processes that an entrypoint has left behind, as Docker does when a container ends. `leader` is
-/// the entrypoint's process, which has ended. A process that has started a session of its own is not found.
-pub(crate) fn kill_session(leader: Pid) {
-    let session = leader.to_string();
-    for (id, fields) in system::processes() {
-        // The session is the fourth field after the name; see proc_pid_stat(5).
-        if fields.split(' ').nth(3) == Some(&session)
-            && let Some(process) = Pid::from_raw(id as i32)
-        {
+/// Kills the processes that an entrypoint has left behind, as Docker does when a container ends, and waits until
+/// they have exited. They are recognised by their UTS namespace, which even a daemon keeps.
+pub(crate) fn kill_entrypoint_processes() {
+    let namespace_of = |id: u32| fs::read_link(format!("/proc/{id}/ns/uts")).ok();
+    let own_namespace = namespace_of(std::process::id());
+    let start_time = Instant::now();
+    while start_time.elapsed() < KILL_TIMEOUT {
+        // A process that has exited has no namespace.
+        let is_left =
+            |id: &u32| namespace_of(*id).is_some_and(|namespace| Some(namespace) != own_namespace);
+        let ids = system::processes().map(|(id, _)| id).filter(is_left);
+        let processes: Vec<_> = ids.filter_map(|id| Pid::from_raw(id as i32)).collect();
+        if processes.is_empty() {
+            return;
+        }
+        for process in processes {
             let _ = rustix::process::kill_process(process, Signal::KILL);
         }
+        std::thread::sleep(Duration::from_millis(5));
     }
 }
 

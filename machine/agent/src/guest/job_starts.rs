@@ -38,7 +38,8 @@ struct JobStart {
     agent: &'static Agent,
     job: Arc<Job>,
     cancellation: Arc<ActiveRequest>,
-    is_for_script: bool,
+    /// Whether the test script has asked for this start. Otherwise the start is a part of the boot.
+    is_requested_by_script: bool,
 }
 
 impl JobStarts {
@@ -57,7 +58,8 @@ impl JobStarts {
         Ok(())
     }
 
-    /// Serves [`store_agent::AgentCommand::Job`].
+    /// Serves [`store_agent::AgentCommand::Job`]. Returns the request's exit status, which is 1 if a
+    /// oneshot job has failed, and otherwise 0.
     pub(crate) fn control(
         &self,
         agent: &'static Agent,
@@ -93,7 +95,7 @@ impl JobStarts {
         &self,
         agent: &Agent,
         name: &str,
-        may_have_ended: bool,
+        accepts_successful_exit: bool,
         request: &ActiveRequest,
         on_problem: impl Fn(String),
     ) -> Result<()> {
@@ -103,7 +105,7 @@ impl JobStarts {
             JobProgress::Failed { reason, has_started: false, .. } => Err(reason),
             JobProgress::Ready if was_pending && job.ready.is_some() => Ok(()),
             // A job that was ready some time ago may have been restarted since, so it is checked again.
-            _ => check_until_ready(agent, &job, may_have_ended, request, on_problem),
+            _ => check_until_ready(agent, &job, accepts_successful_exit, request, on_problem),
         }
     }
 
@@ -129,10 +131,15 @@ impl JobStarts {
 
     /// Begins a start. If the job has nothing to wait for, its program has been executed when this
     /// returns, so such jobs start in order.
-    fn begin(&self, agent: &'static Agent, job: Arc<Job>, is_for_script: bool) -> Result<()> {
+    fn begin(
+        &self,
+        agent: &'static Agent,
+        job: Arc<Job>,
+        is_requested_by_script: bool,
+    ) -> Result<()> {
         let cancellation = Arc::new(ActiveRequest::default());
         self.latest_starts.lock().unwrap().insert(job.name.clone(), cancellation.clone());
-        let start = JobStart { agent, job, cancellation, is_for_script };
+        let start = JobStart { agent, job, cancellation, is_requested_by_script };
         let is_unmet = |dependency: &&Dependency| match dependency {
             Dependency::Job { id, only_started } => {
                 is_met(&self.progress_of(id), *only_started) != Ok(true)
@@ -199,7 +206,7 @@ impl JobStart {
             Err(reason) => JobProgress::Failed {
                 reason,
                 has_started,
-                fails_test: self.job.oneshot && !self.is_for_script,
+                fails_test: self.job.oneshot && !self.is_requested_by_script,
             },
         });
     }
@@ -232,7 +239,7 @@ impl JobStart {
         Ok(())
     }
 
-    /// Has the job's process started.
+    /// Starts the job's process, or asks systemd to do so.
     fn launch(&self) -> Result<()> {
         if self.cancellation.is_cancelled() {
             return Ok(());
@@ -253,11 +260,12 @@ impl JobStart {
     fn start_service(&self) -> Result<()> {
         let unit = format!("{}.service", self.job.name);
         // A oneshot job's service stays active after its end, so only a restart runs the job again.
-        let is_restart = self.job.oneshot && self.is_for_script;
+        let is_restart = self.job.oneshot && self.is_requested_by_script;
         let method = if is_restart { "RestartUnit" } else { "StartUnit" };
         with_systemd(|bus| bus.call(method, &[&unit, "replace"]))?;
         while is_restart {
             let state = with_systemd(|bus| bus.unit(&unit))?;
+            // `has_job` means that systemd has queued an operation on the unit.
             let is_earlier_run = state.has_job && state.active_state == "active";
             if !is_earlier_run || !self.cancellation.sleep(POLL_INTERVAL) {
                 break;
@@ -267,10 +275,11 @@ impl JobStart {
     }
 
     fn is_left_to_systemd(&self) -> bool {
-        self.job.started_by == JobStarter::Systemd && !self.is_for_script
+        self.job.started_by == JobStarter::Systemd && !self.is_requested_by_script
     }
 
-    /// The jobs that follow such a job start even if that job fails at once.
+    /// Whether the job counts as ready as soon as it starts. The jobs that wait for it then start even if it
+    /// fails at once.
     fn is_ready_once_started(&self) -> bool {
         !self.job.oneshot && self.job.ready.is_none()
     }
@@ -286,12 +295,13 @@ impl JobStart {
     }
 }
 
-/// Waits until a job that has been launched is ready, or until `request` is cancelled. Fails if the job has
-/// ended or was stopped. `on_problem` is told how each run of the job's ready check has failed.
+/// Waits until a job that has been launched is ready, or until `request` is cancelled. Fails if the job was
+/// stopped or has ended, unless it has exited with 0 and is oneshot or `accepts_successful_exit` is set.
+/// `on_problem` is told how each run of the job's ready check has failed.
 fn check_until_ready(
     agent: &Agent,
     job: &Job,
-    may_have_ended: bool,
+    accepts_successful_exit: bool,
     request: &ActiveRequest,
     on_problem: impl Fn(String),
 ) -> Result<()> {
@@ -303,16 +313,19 @@ fn check_until_ready(
                 &format!("{}.service", job.name),
                 None,
                 false,
-                may_have_ended,
+                accepts_successful_exit,
                 request,
             )?;
             true
         } else {
-            agent.jobs.is_up(&job.name, may_have_ended)?
+            agent.jobs.is_up(&job.name, accepts_successful_exit)?
         };
         if is_up {
             let Some(checker) = &mut checker else { break };
             let Err(problem) = checker.run(request) else { break };
+            if checker.is_hopeless() {
+                return Err(format!("the job {} cannot become ready: {problem}", job.name));
+            }
             on_problem(problem);
             pause = checker.pause();
         }

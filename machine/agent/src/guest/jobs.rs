@@ -179,9 +179,7 @@ impl Jobs {
             let restarts = self.update(name, |supervised| {
                 let mut restart = supervised.job.restart;
                 if let Some(entrypoint) = &supervised.job.entrypoint {
-                    if let JobState::Running(pid) = supervised.state {
-                        job_process::kill_session(pid);
-                    }
+                    job_process::kill_entrypoint_processes();
                     if entrypoint.max_restarts.is_some_and(|max| supervised.restart_count >= max) {
                         restart = Restart::No;
                     }

@@ -59,8 +59,10 @@ pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool, keeps_run: b
 }
 
 /// Sets up the rest of `/run` and `/dev` inside the new root file system.
-pub(crate) fn mount_after_switch() -> Result<()> {
-    mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
+pub(crate) fn mount_after_switch(keeps_run: bool) -> Result<()> {
+    if !keeps_run {
+        mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
+    }
     mount("tmpfs", "tmpfs", "/dev/shm", c"mode=1777")?;
     instrumentation::create_directories()?;
     // The kernel refuses `gid=5`, the group `tty`, in a container that has only root's group.

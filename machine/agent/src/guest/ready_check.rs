@@ -18,6 +18,10 @@ use crate::{Agent, OperationContext, Result, job_process, waits};
 /// The bounds of the pause between two runs.
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
+/// The exit status with which a shell reports a missing program.
+const NOT_FOUND_STATUS: i32 = 127;
+/// How long the check's program may be missing before the job counts as failed.
+const MISSING_PROGRAM_TIMEOUT: Duration = Duration::from_secs(30);
 /// How much of the end of a failed run's output is reported.
 const MAX_QUOTED_BYTES: usize = 1000;
 /// How often a running command is checked for its timeout and for cancellation.
@@ -31,11 +35,20 @@ pub(crate) struct ReadyChecker<'a> {
     last_duration: Duration,
     /// The start of the current series of successful runs.
     succeeds_since: Option<Instant>,
+    /// The start of the current series of runs in which the check's program was not found.
+    missing_since: Option<Instant>,
 }
 
 impl<'a> ReadyChecker<'a> {
     pub(crate) fn new(agent: &'a Agent, job: &'a Job, check: &'a ReadyCheck) -> Self {
-        Self { agent, job, check, last_duration: Duration::ZERO, succeeds_since: None }
+        Self {
+            agent,
+            job,
+            check,
+            last_duration: Duration::ZERO,
+            succeeds_since: None,
+            missing_since: None,
+        }
     }
 
     /// Runs the check once. The error says why the job is not ready yet.
@@ -45,7 +58,15 @@ impl<'a> ReadyChecker<'a> {
         let is_open = |port: &u16| matches!(waits::try_connect("localhost", *port), Ok(Some(_)));
         let is_listening = self.check.ports.is_empty() || self.check.ports.iter().any(is_open);
         let start_time = Instant::now();
-        let result = self.run_command(request);
+        let (status, result) = match self.run_command(request) {
+            Ok((0, _)) => (0, Ok(())),
+            Ok((status, output)) => {
+                (status, Err(format!("its ready check last ended with status {status}{output}")))
+            }
+            Err(cause) => (NOT_FOUND_STATUS, Err(format!("its ready check cannot run: {cause}"))),
+        };
+        let is_missing = status == NOT_FOUND_STATUS;
+        self.missing_since = self.missing_since.or(Some(start_time)).filter(|_| is_missing);
         self.last_duration = start_time.elapsed();
         if result.is_err() {
             self.succeeds_since = None;
@@ -58,13 +79,19 @@ impl<'a> ReadyChecker<'a> {
         Err("its health check succeeds, but none of the image's ports is open yet".into())
     }
 
+    /// Whether the check's program has been missing for so long that the job will not install it any more.
+    pub(crate) fn is_hopeless(&self) -> bool {
+        self.missing_since.is_some_and(|since| since.elapsed() > MISSING_PROGRAM_TIMEOUT)
+    }
+
     /// Returns how long to wait before the next run. A slow check gets a longer pause, so that the job
     /// has most of the processor.
     pub(crate) fn pause(&self) -> Duration {
         (self.last_duration * 4).clamp(MIN_PAUSE, MAX_PAUSE)
     }
 
-    fn run_command(&self, request: &ActiveRequest) -> Result<()> {
+    /// Returns the command's exit status, and the end of its output as quoted lines.
+    fn run_command(&self, request: &ActiveRequest) -> Result<(i32, String)> {
         let (output, writer) = io::pipe().context("make a pipe")?;
         let child = job_process::spawn(self.agent, self.job, &self.check.command, writer)?;
         let group = child.pid;
@@ -89,13 +116,7 @@ impl<'a> ReadyChecker<'a> {
             };
             forward_output(child, vec![(output, ())], keep_end).0
         });
-        if status == 0 {
-            return Ok(());
-        }
-        let mut problem = format!("its ready check last ended with status {status}");
-        for line in String::from_utf8_lossy(&printed).lines() {
-            problem += &format!("\n  | {line}");
-        }
-        Err(problem)
+        let printed = String::from_utf8_lossy(&printed);
+        Ok((status, printed.lines().map(|line| format!("\n  | {line}")).collect()))
     }
 }

@@ -141,7 +141,9 @@ impl TrackerState {
     fn roll_back(&mut self, number: usize) -> Option<()> {
         let checkpoint = self.checkpoints.get(number)?.clone();
         if checkpoint.facts.has_programs()
-            || !checkpoint.facts.has_same_identities(&Facts::read(&self.ignored).ok()?)
+            || !checkpoint
+                .facts
+                .has_same_identities(&Facts::read(&self.ignored, Some(&self.last.facts)).ok()?)
         {
             return None;
         }
@@ -175,7 +177,7 @@ fn read_facts_when_idle(ignored: &IgnoreRules, before: Option<&Facts>) -> Result
         system::has_systemd() && with_systemd(|bus| bus.count("NJobs")).is_ok_and(|count| count > 0)
     };
     let is_busy = has_jobs();
-    let facts = Facts::read(ignored)?;
+    let facts = Facts::read(ignored, before)?;
     let is_unchanged = before.is_some_and(|before| before.has_same_identities(&facts));
     if is_unchanged && !facts.has_programs() && !is_busy {
         return Ok(facts);
@@ -188,5 +190,5 @@ fn read_facts_when_idle(ignored: &IgnoreRules, before: Option<&Facts>) -> Result
         idle_samples =
             if system::is_idle() && !(is_busy && has_jobs()) { idle_samples + 1 } else { 0 };
     }
-    Facts::read(ignored)
+    Facts::read(ignored, Some(&facts))
 }

@@ -179,7 +179,7 @@ fn a_redirect_that_leads_nowhere_is_an_error() {
 }
 
 #[test]
-fn a_download_follows_another_redirect_without_its_signature() {
+fn a_download_follows_a_redirect_that_names_no_region_without_its_signature() {
     let storage = MockServer::start(|_| response(200, &[], "text"));
     let location = format!("Location: http://{}/", storage.address);
     let server = MockServer::start(move |_| response(302, &[location.as_str()], ""));
@@ -321,7 +321,7 @@ fn only_a_server_without_conditional_writes_gets_an_unconditional_one() {
             let is_conditional = request.headers.contains_key("if-none-match");
             if is_conditional { s3_error(status, code) } else { response(200, &[], "") }
         });
-        assert_eq!(bucket_on(&server, true).create_if_hidden("a", b"").is_ok(), is_written);
+        assert_eq!(bucket_on(&server, true).create_unless_it_exists("a", b"").is_ok(), is_written);
     }
 }
 

@@ -32,10 +32,29 @@ pub(super) struct Facts {
     top_processes: BTreeSet<u64>,
     /// All mount points, including the ignored ones.
     pub mount_points: Vec<PathBuf>,
+    reusable: Option<ReusableLookups>,
+}
+
+/// The results of a scan's slow lookups, which the next scan can often use again.
+#[derive(Clone)]
+struct ReusableLookups {
+    tunables: Arc<kernel::Tunables>,
+    trigger_units: Arc<TriggerUnits>,
+}
+
+/// systemd's active timer, socket and path units.
+#[derive(Default)]
+struct TriggerUnits {
+    /// The name of each unit, and its invocation ID.
+    invocations: Vec<(String, Vec<u8>)>,
+    /// How many operations systemd had ever queued, if it had finished them all. A unit starts and stops
+    /// through such an operation.
+    operation_count: Option<u32>,
 }
 
 impl Facts {
-    pub(super) fn read(ignored: &IgnoreRules) -> Result<Self> {
+    pub(super) fn read(ignored: &IgnoreRules, earlier: Option<&Self>) -> Result<Self> {
+        let earlier = earlier.and_then(|facts| facts.reusable.as_ref());
         let mut found = mounts();
         let mount_points = found.iter().map(|mount| PathBuf::from(&mount.name)).collect();
         let mut top_processes = BTreeSet::new();
@@ -47,13 +66,17 @@ impl Facts {
         }
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         found.push(Fact::new(Subject::Hostname, host, ()));
-        found.extend(units()?);
+        let trigger_units = TriggerUnits::read(earlier.map(|lookups| &lookups.trigger_units))?;
+        found.extend(units(&trigger_units));
         found.extend(ports());
-        found.extend(network::read().context("read the network's configuration")?);
+        let network = network::read().context("read the network's configuration")?;
+        let tunables = kernel::Tunables::find(earlier.map(|lookups| &lookups.tunables), &network);
+        found.extend(network);
         found.extend(firewall::read().context("read the firewall")?);
-        found.extend(kernel::read());
+        found.extend(kernel::read(&tunables));
 
-        Ok(Self::new(found, ignored, top_processes, mount_points))
+        let reusable = Some(ReusableLookups { tunables, trigger_units });
+        Ok(Self { reusable, ..Self::new(found, ignored, top_processes, mount_points) })
     }
 
     fn new(
@@ -71,7 +94,7 @@ impl Facts {
             }
             all.insert(key, fact);
         }
-        Self { all: Arc::new(all), top_processes, mount_points }
+        Self { all: Arc::new(all), top_processes, mount_points, reusable: None }
     }
 
     /// Returns whether any process is running that is not ignored.
@@ -119,9 +142,25 @@ impl Facts {
     }
 }
 
+impl TriggerUnits {
+    /// Asks systemd for the units, unless it has done nothing since an `earlier` scan.
+    fn read(earlier: Option<&Arc<Self>>) -> Result<Arc<Self>> {
+        if !system::has_systemd() {
+            return Ok(Arc::default());
+        }
+        let count = with_systemd(|bus| bus.count("NInstalledJobs"))?;
+        if let Some(earlier) = earlier.filter(|earlier| earlier.operation_count == Some(count)) {
+            return Ok(earlier.clone());
+        }
+        let has_finished_all = with_systemd(|bus| bus.count("NJobs"))? == 0;
+        let invocations = with_systemd(|bus| bus.invocations(&[".timer", ".socket", ".path"]))?;
+        Ok(Arc::new(Self { invocations, operation_count: has_finished_all.then_some(count) }))
+    }
+}
+
 /// Lists the active units. Each is identified by its invocation ID, which changes when the unit
 /// restarts.
-fn units() -> Result<Vec<Fact>> {
+fn units(trigger_units: &TriggerUnits) -> Vec<Fact> {
     // systemd keeps a link in this directory for each active unit that has run a program.
     let mut invocations = BTreeMap::new();
     for link in names_in("/run/systemd/units") {
@@ -131,13 +170,11 @@ fn units() -> Result<Vec<Fact>> {
             invocations.insert(name.to_owned(), digest(id));
         }
     }
-    // These types of unit run no program, so systemd has to be asked about them.
-    if system::has_systemd() {
-        for (name, id) in with_systemd(|bus| bus.invocations(&[".timer", ".socket", ".path"]))? {
-            invocations.insert(name, digest(id));
-        }
+    // These types of unit run no program, so they have no such link.
+    for (name, id) in &trigger_units.invocations {
+        invocations.insert(name.clone(), digest(id));
     }
-    Ok(invocations.into_iter().map(|(name, id)| Fact::new(Subject::Unit, name, id)).collect())
+    invocations.into_iter().map(|(name, id)| Fact::new(Subject::Unit, name, id)).collect()
 }
 
 /// Lists the processes, each with whether its parent is init or the agent. Kernel threads and

@@ -11,10 +11,11 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::Arc;
 
 use store_agent::tracking::Subject;
 
-use super::fact::{Fact, names_in, read_text, rows};
+use super::fact::{Fact, digest, names_in, read_text, rows};
 use super::tree::hash;
 use crate::system;
 
@@ -37,9 +38,37 @@ const SKIPPED_TUNABLES: [&str; 10] = [
 /// Partition tables and file system superblocks lie within this many bytes of a disk's start.
 const DISK_HEADER_SIZE: u64 = 128 << 10;
 
-pub(super) fn read() -> Vec<Fact> {
-    let mut facts = Vec::new();
-    read_tunables("/proc/sys", &mut facts);
+/// The paths of the tunables that this machine may write. The other files among them are statistics, or belong
+/// to a container's host. Finding the paths takes much longer than reading them.
+pub(super) struct Tunables {
+    paths: Vec<String>,
+    /// A hash of the network's configuration and of the loaded modules. A tunable appears or disappears only
+    /// when one of those changes.
+    found_for: u64,
+}
+
+impl Tunables {
+    /// Finds the tunables, unless those of an `earlier` scan are still right. `network` has this scan's facts
+    /// about the network.
+    pub(super) fn find(earlier: Option<&Arc<Self>>, network: &[Fact]) -> Arc<Self> {
+        let modules = read_text("/proc/modules");
+        let module_names: Vec<_> = modules.lines().map(|line| line.split(' ').next()).collect();
+        let found_for =
+            digest((module_names, Vec::from_iter(network.iter().map(|fact| fact.identity))));
+        if let Some(earlier) = earlier.filter(|earlier| earlier.found_for == found_for) {
+            return earlier.clone();
+        }
+        let mut paths = Vec::new();
+        find_writable_files("/proc/sys", &mut paths);
+        if !system::is_container() {
+            find_writable_files("/sys/kernel/mm", &mut paths);
+        }
+        Arc::new(Self { paths, found_for })
+    }
+}
+
+pub(super) fn read(tunables: &Tunables) -> Vec<Fact> {
+    let mut facts: Vec<_> = tunables.paths.iter().filter_map(|path| read_tunable(path)).collect();
     for kind in ["msg", "sem", "shm"] {
         facts.extend(rows(&format!("/proc/sysvipc/{kind}"), |row| {
             let key = row.first()?.parse::<i32>().ok()?;
@@ -50,7 +79,6 @@ pub(super) fn read() -> Vec<Fact> {
     if system::is_container() {
         return facts;
     }
-    read_tunables("/sys/kernel/mm", &mut facts);
     facts.extend(rows("/proc/modules", |row| {
         // A module that is loaded again gets a new directory in sysfs, with a new inode number.
         let directory = fs::metadata(format!("/sys/module/{}", row.first()?)).ok()?;
@@ -65,9 +93,7 @@ pub(super) fn read() -> Vec<Fact> {
     facts
 }
 
-/// Adds a fact for each file under `directory` that this machine may write. The other files are
-/// statistics, or belong to a container's host.
-fn read_tunables(directory: &str, facts: &mut Vec<Fact>) {
+fn find_writable_files(directory: &str, paths: &mut Vec<String>) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let path = format!("{directory}/{name}");
@@ -76,18 +102,20 @@ fn read_tunables(directory: &str, facts: &mut Vec<Fact>) {
             continue;
         };
         if kind.is_dir() {
-            read_tunables(&path, facts);
-        } else if kind.is_file()
-            && let Ok(mut file) = File::options().read(true).write(true).open(&path)
-        {
-            let mut buffer = [0; 4096];
-            let length = file.read(&mut buffer).unwrap_or(0);
-            let value = String::from_utf8_lossy(&buffer[..length]);
-            let name = path.strip_prefix("/proc/sys/").map(|relative| relative.replace('/', "."));
-            let fact = Fact::new(Subject::Sysctl, name.unwrap_or(path), &value);
-            facts.push(fact.with_summary(format!("{:.100}", value.trim())));
+            find_writable_files(&path, paths);
+        } else if kind.is_file() && File::options().read(true).write(true).open(&path).is_ok() {
+            paths.push(path);
         }
     }
+}
+
+fn read_tunable(path: &str) -> Option<Fact> {
+    let mut buffer = [0; 4096];
+    let length = File::open(path).ok()?.read(&mut buffer).unwrap_or(0);
+    let value = String::from_utf8_lossy(&buffer[..length]);
+    let name =
+        path.strip_prefix("/proc/sys/").map_or(path.into(), |relative| relative.replace('/', "."));
+    Some(Fact::new(Subject::Sysctl, name, &value).with_summary(format!("{:.100}", value.trim())))
 }
 
 /// Describes a block device. Returns `None` for an empty one, such as an unused loop device.
