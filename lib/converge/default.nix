@@ -112,10 +112,9 @@ let
         __backend (if config.systemd.enable && !__hostHasContainers null then "qemu" else "container")
       );
     };
-    nodes = lib.optionalAttrs hasDownloads { downloads = downloads.server; } // {
+    nodes = lib.optionalAttrs hasDownloads { inherit downloads; } // {
       machine.imports =
         map (definition: definition.value) config.machine
-        ++ lib.optional hasDownloads downloads.client
         ++ [
           {
             environment.systemPackages = tool.packages or [ ];

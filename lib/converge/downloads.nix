@@ -1,8 +1,7 @@
 # Implements the option `downloads` of `store converge`, the command that tests a configuration script
 # for idempotence. The option maps each URL that the script downloads to a file, or to arguments for
 # `fetchurl`. Machines have no internet access, so a second machine serves each URL under its real host
-# name. The module `server` configures that machine, which is `nodes.downloads`. The module `client` makes
-# the machine under test resolve those host names to the server, and trust the server's TLS certificate.
+# name, through the same mechanism as the option `impersonate`. This file returns the module of that machine.
 {
   lib,
   pkgs,
@@ -31,51 +30,24 @@ let
         }";
       };
   entries = lib.mapAttrsToList parseEntry downloads;
-  hosts = lib.unique (map (entry: entry.host) entries);
-  hasTls = lib.any (entry: entry.tls) entries;
-
-  # Anyone who can read the store can read these keys. That is harmless, because only this test's machine trusts them.
-  keys =
-    pkgs.runCommand "download-keys"
-      {
-        nativeBuildInputs = [ pkgs.openssl ];
-        preferLocalBuild = true;
-      }
-      ''
-        mkdir $out; cd $out
-        new() { name=$1; shift; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -not_before 20200101000000Z -days 36500 -subj /CN=$name -keyout $name.key -out $name.crt "$@"; }
-        new authority -addext keyUsage=critical,keyCertSign
-        new server -CA authority.crt -CAkey authority.key -addext basicConstraints=CA:FALSE -addext subjectAltName=${
-          lib.concatMapStringsSep "," (host: "DNS:${host}") hosts
-        }
-        rm authority.key
-        openssl x509 -in authority.crt -noout -subject_hash >hash
-      '';
+  # This is a port that no URL has, because the proxy of ../machine/impersonate.nix listens on the URLs' ports.
+  serverPort = lib.findFirst (port: lib.all (entry: entry.port != port) entries) null (lib.range 8080 9080);
 in
 {
-  server = {
-    systemd.enable = false;
-    environment.systemPackages = [ pkgs.python3 ];
-    # downloads.py exits once its ports are open, and leaves a child process that keeps serving.
-    boot.postBootCommands = lib.escapeShellArgs [
-      "python3"
-      "-c"
-      (builtins.readFile ./downloads.py)
-      (builtins.toJSON entries)
-      (lib.optionalString hasTls keys)
-    ];
-  };
-
-  client = { nodes, ... }: {
-    networking.hosts.${nodes.downloads.networking.primaryIPAddress} = hosts;
-    environment.systemPackages = lib.optional hasTls pkgs.ca-certificates;
-    # A boot script runs before any service starts. With `once`, it runs only at the first boot.
-    boot.scripts.downloads = lib.mkIf hasTls {
-      once = true;
-      text = ''
-        tee -a /etc/ssl/certs/ca-certificates.crt <${keys}/authority.crt >/usr/local/share/ca-certificates/downloads.crt
-        ln -s /usr/local/share/ca-certificates/downloads.crt /etc/ssl/certs/$(<${keys}/hash).0
-      '';
-    };
-  };
+  systemd.enable = false;
+  environment.systemPackages = [ pkgs.python3 ];
+  impersonatedRoutes = lib.unique (
+    map (entry: {
+      inherit (entry) host port tls;
+      target = serverPort;
+    }) entries
+  );
+  # downloads.py exits once its port is open, and leaves a child process that keeps serving.
+  boot.postBootCommands = lib.escapeShellArgs [
+    "python3"
+    "-c"
+    (builtins.readFile ./downloads.py)
+    (builtins.toJSON entries)
+    (toString serverPort)
+  ];
 }

@@ -1,21 +1,18 @@
-"""Serves the files of a converge spec's `downloads` option over HTTP and HTTPS.
+"""Serves the files of a converge spec's `downloads` option. A proxy in front of it adds HTTPS.
 
 downloads.nix runs this program on a machine of its own. The first argument is a JSON list of the
-downloads, and the second is the directory with the TLS key and certificate. The program exits once
-all ports are open, and leaves a child process that answers the requests.
+downloads, and the second is the port to listen on. The program exits once that port is open, and
+leaves a child process that answers the requests.
 """
 
 import json
 import os
 import shutil
-import ssl
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 from urllib.parse import unquote
 
 downloads = json.loads(sys.argv[1])
-key_directory = sys.argv[2]
 file_by_host_and_path = {
     (download["host"].lower(), unquote(download["path"])): download["file"]
     for download in downloads
@@ -44,21 +41,6 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-def listen(port: int, uses_tls: bool) -> ThreadingHTTPServer:
-    server = ThreadingHTTPServer(("", port), Handler)
-    if uses_tls:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(f"{key_directory}/server.crt", f"{key_directory}/server.key")
-        server.socket = context.wrap_socket(
-            server.socket, server_side=True, do_handshake_on_connect=False
-        )
-    return server
-
-
-tls_by_port = {download["port"]: download["tls"] for download in downloads}
-servers = [listen(port, uses_tls) for port, uses_tls in tls_by_port.items()]
+server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler)
 if os.fork() == 0:
-    threads = [Thread(target=server.serve_forever) for server in servers]
-    for thread in threads:
-        thread.start()
-    threads[0].join()
+    server.serve_forever()

@@ -9,6 +9,7 @@
     ./file-systems.nix
     ./firewall.nix
     ./image.nix
+    ./impersonate.nix
     ./jobs.nix
     ./module-options.nix
     ./monitoring.nix

@@ -20,6 +20,7 @@ mod git;
 mod greet;
 mod http;
 mod images;
+mod impersonating;
 mod inspecting;
 mod jobs;
 mod kvm;

@@ -86,6 +86,7 @@ examples! {
     machines::cases_share_their_first_step("cases.md#cases");
     machines::a_debian_service_is_configured_through_etc("nixos.md#nodes");
     machines::an_api_waits_for_its_migration("machines.md#the-order-of-jobs");
+    machines::a_mock_answers_for_an_outside_name("machines.md#outside-services");
     machines::a_kernel_module_is_built_and_loaded("machines.md#kernels-and-modules");
     machines::a_nodes_backend_overrides_the_flag("containers.md#containers", "containers.md#containers 2");
     machines::fail_names_the_missing_package("scripts.md#commands");

@@ -47,6 +47,19 @@ pub(super) fn an_api_waits_for_its_migration(jobs: &Block) {
     project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
 }
 
+pub(super) fn a_mock_answers_for_an_outside_name(node: &Block) {
+    let project = Project::with_packages();
+    project.write("mock.nix", node.as_module()).write("responses/charge", "paid");
+    let spec = r#"{ imports = [ ./mock.nix ]; defaults.systemd.enable = false; testScript = ''
+      payments.wait_for_open_port(8080)
+      get = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read())"
+      for scheme in ("http", "https"):
+          assert "paid" in payments.succeed(f"python3 -c '{get}' {scheme}://api.example.com/charge")
+    ''; }"#;
+    project.write("default.nix", spec).fetch();
+    project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
+}
+
 pub(super) fn a_kernel_module_is_built_and_loaded(node: &Block) {
     let project = Project::with_packages();
     project.copy_project("kernel-module");

@@ -45,5 +45,6 @@ pub(crate) fn apply(agent: &Agent, setup: Setup, is_first_boot: bool) -> Result<
     if is_first_boot {
         system::sync();
     }
-    Ok(())
+    // This comes last, because the scripts may have to write to a read-only root file system.
+    volumes::protect_all(&setup.volumes)
 }

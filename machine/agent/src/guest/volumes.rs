@@ -13,7 +13,8 @@ use store_agent::VolumeMount;
 use crate::mounts::{create_directory, mount};
 use crate::{OperationContext, Result};
 
-/// Mounts `volumes`, in which each directory comes before the directories inside it.
+/// Mounts `volumes`, in which each directory comes before the directories inside it. All are writable
+/// until [`protect_all`] is called.
 pub(crate) fn mount_all(volumes: &[VolumeMount]) -> Result<()> {
     for VolumeMount { path, tmpfs, .. } in volumes.iter().filter(|volume| volume.path != "/") {
         let operation = format_args!("mount {path}");
@@ -26,7 +27,11 @@ pub(crate) fn mount_all(volumes: &[VolumeMount]) -> Result<()> {
         }
         rustix::mount::mount_bind_recursive(path, path).context(operation)?;
     }
-    // A bind mount of a read-only directory would be read-only too, so this comes after all the mounts.
+    Ok(())
+}
+
+/// Makes the read-only ones among the mounted `volumes` read-only.
+pub(crate) fn protect_all(volumes: &[VolumeMount]) -> Result<()> {
     for VolumeMount { path, .. } in volumes.iter().filter(|volume| volume.read_only) {
         rustix::mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "")
             .context(format_args!("make {path} read-only"))?;
