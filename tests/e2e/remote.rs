@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use crate::cases::{printed, script_only};
+use crate::images::make_layout;
 use crate::machines::spec;
 use crate::support::{
     Daemon, Project, Run, assert_store_verifies, free_port, nonce, third_party_program,
@@ -135,7 +136,10 @@ fn a_remote_test_returns_its_report() {
     let project = Project::with_packages().online();
     let casd = Casd::start(&project, free_port());
     let cases = r#"cases = { good = "machine.copy_from_machine('/etc/hostname')"; bad = "machine.fail('true')"; other = "1 / 0"; };"#;
-    spec(&project, cases, &format!("machine.succeed('true') # {}", nonce()));
+    make_layout(&project, "layout", &["touch file"]);
+    let script = format!("machine.succeed('true'); app.succeed('test -e /file') # {}", nonce());
+    spec(&project, &format!("nodes.app.image = ./layout; {cases}"), &script);
+    project.fetch();
     let run = project.store(&["vm", "--remote", &casd.url, "--case", "*d", "--accel", "tcg"]);
     let run = run.fails(1, &["default.nix:3: testing test/bad failed", "machine: succeed"]);
     assert!(

@@ -129,7 +129,7 @@ pub(super) fn control_job(
         }
         // The job may still be waiting for its dependencies, which only the agent knows about.
         (Some(job), JobAction::Stop) => {
-            call.perform(AgentCommand::Job(job.name.clone(), action))?
+            call.perform(AgentCommand::Job(job.name.clone(), action))?;
         }
         _ => {}
     }
