@@ -71,8 +71,11 @@ fn example_names() -> BTreeSet<String> {
 fn check_example_passes(name: &str) {
     let project = Project::with_packages();
     project.copy_example(name);
-    let _registry = (name == "compose")
-        .then(|| Registry::with_official_images(&project, &["postgres:17", "python:3.13-slim"]));
+    let _registry = if name == "compose" {
+        Some(Registry::with_official_images(&project, &["postgres:17", "python:3.13-slim"]))
+    } else {
+        None
+    };
     project.fetch();
     let run = |flag| start_methods(&project.store(&["vm", "--json", flag]).succeeds());
     // Only the first start of a machine is checked. A later start may be a restart or a boot from a

@@ -122,8 +122,8 @@ fn a_token_does_not_follow_a_redirect_and_downloads_are_retried_and_verified() {
         ("200 OK".into(), blob)
     });
     let tokens = Server::new(|path| {
-        (path == "token?scope=repository%3Aapp%3Apull&service=hub")
-            .then(|| br#"{"token": "t0ken"}"#.into())
+        let is_expected = path == "token?scope=repository%3Aapp%3Apull&service=hub";
+        is_expected.then_some(br#"{"token": "t0ken"}"#.into())
     });
     let registry = Server::custom(None, move |request| {
         if request.headers.get("authorization").is_none_or(|value| value != "Bearer t0ken") {

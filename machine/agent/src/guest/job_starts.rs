@@ -263,15 +263,17 @@ impl JobStart {
         let is_restart = self.job.oneshot && self.is_requested_by_script;
         let method = if is_restart { "RestartUnit" } else { "StartUnit" };
         with_systemd(|bus| bus.call(method, &[&unit, "replace"]))?;
-        while is_restart {
+        if !is_restart {
+            return Ok(());
+        }
+        loop {
             let state = with_systemd(|bus| bus.unit(&unit))?;
             // `has_job` means that systemd has queued an operation on the unit.
             let is_earlier_run = state.has_job && state.active_state == "active";
             if !is_earlier_run || !self.cancellation.sleep(POLL_INTERVAL) {
-                break;
+                return Ok(());
             }
         }
-        Ok(())
     }
 
     fn is_left_to_systemd(&self) -> bool {

@@ -155,7 +155,7 @@ fn a_wrong_digest_a_short_file_and_a_huge_file_are_refused() {
             .starts_with("it expands past its limit of 1024 MiB")
     );
     let compressed = zstd::encode_all(&archive("a")[..], 1).unwrap();
-    assert!(apply_with(&[compressed.clone()], |_| Sha256::of(&archive("a"))).is_ok());
+    assert!(apply_with(std::slice::from_ref(&compressed), |_| Sha256::of(&archive("a"))).is_ok());
     assert!(message(apply(&[compressed[..compressed.len() - 4].into()])).contains("damaged"));
 }
 
