@@ -90,13 +90,20 @@ impl GuestRam {
                 .open(&path)
                 .map_err(|cause| open_error(&path, cause))
         };
+        let open_all = || Ok((open("mem", true)?, open("pagemap", false)?, open("statm", false)?));
+        let (qemu_memory, pagemap, statm) = match open_all() {
+            Ok(files) => files,
+            // QEMU may exit just after it has created the RAM, as when it cannot load the kernel.
+            Err(_) if is_closed_soon(&control) => return Ok(None),
+            Err(error) => return Err(error),
+        };
         Ok(Some(Self {
             control,
             layer_directory,
             address,
-            qemu_memory: open("mem", true)?,
-            pagemap: open("pagemap", false)?,
-            statm: open("statm", false)?,
+            qemu_memory,
+            pagemap,
+            statm,
             base: Mutex::new(Volume::zeros(size)),
             is_lost: AtomicBool::new(false),
         }))
@@ -193,6 +200,12 @@ impl GuestRam {
 fn is_private(entry: [u8; 8]) -> bool {
     let flags = u64::from_ne_bytes(entry);
     flags & (PAGE_IS_PRESENT | PAGE_IS_SWAPPED) != 0 && flags & PAGE_IS_FROM_FILE == 0
+}
+
+/// Returns whether QEMU closes its end of the control socket within two seconds.
+fn is_closed_soon(mut control: &UnixStream) -> bool {
+    let timeout = std::time::Duration::from_secs(2);
+    matches!(control.set_read_timeout(Some(timeout)).and_then(|()| control.read(&mut [0])), Ok(0))
 }
 
 fn open_error(path: &Path, cause: io::Error) -> Error {
