@@ -149,7 +149,7 @@ impl Builtin for VmTestBuiltin {
         if derivation.flag("interactive") == Some(true) {
             return None;
         }
-        self.harness.settings.for_worker(path, &self.selection)
+        self.harness.settings.for_worker(path, derivation, &self.selection)
     }
 
     fn is_partial(&self, path: &StorePath) -> bool {

@@ -14,6 +14,7 @@ use store_core::Result;
 use store_vmimage::CacheKey;
 
 use crate::logs::abbreviate;
+use crate::report::ScriptFailure;
 
 /// The index of the step `testScript`.
 pub(crate) const SETUP_STEP: usize = 0;
@@ -119,6 +120,22 @@ impl CaseTree {
     /// Returns the text of every step from the setup step up to and including `step`.
     pub(crate) fn texts_up_to(&self, step: usize) -> Vec<&str> {
         self.steps[step].path.iter().map(|&step| &*self.steps[step].text).collect()
+    }
+
+    /// Describes a line of the test's Python, so that it can be found in the user's files. `line` is counted
+    /// from 1, through all steps up to `step`. Returns `None` if the line is part of a case, and `case` does
+    /// not say which.
+    pub(crate) fn position_of(
+        &self,
+        case: Option<usize>,
+        step: usize,
+        line: usize,
+    ) -> Option<ScriptFailure> {
+        let mut position = ScriptFailure::at_line(&self.texts_up_to(step), Some(line));
+        if position.line_in_step != Some(line) {
+            position.case = Some(self.cases[case?].name.clone());
+        }
+        Some(position)
     }
 
     /// Names a step for a message, such as "step 2 (`server.crash()`)".

@@ -22,7 +22,6 @@ use crate::binaries::MachineBinaries;
 use crate::capacity::{self, BranchPermit, ForkHistory, MemoryForecast};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
-use crate::report::ScriptFailure;
 use crate::settings::{LineLocator, TestSettings};
 use crate::stopwatch::Stopwatch;
 
@@ -198,11 +197,7 @@ impl TestContext<'_> {
         step: usize,
         line: usize,
     ) -> Option<String> {
-        let mut position = ScriptFailure::at_line(&self.tree.texts_up_to(step), Some(line));
-        if position.line_in_step != Some(line) {
-            position.case = Some(self.tree.cases[case?].name.clone());
-        }
-        self.line_locator?(&position)
+        self.line_locator?(&self.tree.position_of(case, step, line)?)
     }
 
     /// Whether a flag in the derivation's attribute `scriptOptions` is set, such as "ocr".

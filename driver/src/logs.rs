@@ -7,8 +7,10 @@
 
 mod boot_recording;
 mod counters;
+mod crashes;
 mod echo;
 mod job;
+mod jobs;
 mod journal;
 mod machine;
 mod merged;

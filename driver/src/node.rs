@@ -117,7 +117,7 @@ impl NetworkNode {
     /// itself off. [`Self::check_expected_stop`] reports that.
     pub(crate) fn check_health(&self, log: &BranchLog) -> Result<()> {
         self.log.check_sanitizers()?;
-        self.log.check_oneshot_jobs()?;
+        self.log.jobs.check_oneshot_jobs()?;
         let mut state = self.state();
         let Some(machine) = &state.machine else { return Ok(()) };
         let end = match machine.ended() {
@@ -208,7 +208,7 @@ pub(crate) fn relay_progress(nodes: &[Arc<NetworkNode>]) {
             };
             // The lock is taken while the machine boots or is being saved. A later call then tries again.
             let Some(_power_lock) = node.power_lock.try_lock() else { break };
-            let progress = match owner.log.job_progress(&id.job) {
+            let progress = match owner.log.jobs.progress(&id.job) {
                 _ if !owner.is_on() => JobProgress::Idle,
                 // The texts change often, and do not matter to the waiting job.
                 JobProgress::Waiting(_) => JobProgress::Idle,

@@ -12,9 +12,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Error, Result, StorePath};
+use store_core::{Derivation, Error, Result, StorePath};
 use store_machine::Accelerator;
 
+use crate::case_tree::{CaseSpec, CaseTree, SETUP_CASE, SETUP_STEP, StepKeys};
 use crate::report::ScriptFailure;
 
 /// The options that apply to all tests of one command.
@@ -81,15 +82,53 @@ struct RemoteTestSettings {
     capture: bool,
     verbose: bool,
     label: Option<String>,
+    /// The worker does not have the user's files, so it cannot look these up.
+    locations: Vec<LineLocation>,
+}
+
+/// Where one line of a test's Python is written.
+#[derive(Serialize, Deserialize)]
+struct LineLocation {
+    /// The case that the line belongs to, or `None` for a line of `testScript`.
+    case: Option<String>,
+    line: usize,
+    /// "FILE:LINE".
+    location: String,
+}
+
+/// Looks up every line of the Python in the derivation `test`.
+fn locate_all_lines(test: &Derivation, locator: &LineLocator) -> Option<Vec<LineLocation>> {
+    let script = str::from_utf8(test.variable("testScript")?).ok()?;
+    let cases: Vec<CaseSpec> = serde_json::from_slice(test.variable("cases")?).ok()?;
+    let tree = CaseTree::new(script, &cases, StepKeys::default(), |keys, _| Ok(*keys)).ok()?;
+    let count_lines =
+        |step| tree.texts_up_to(step).iter().map(|text| text.split('\n').count()).sum::<usize>();
+    let mut locations = Vec::new();
+    for (index, case) in tree.cases.iter().enumerate() {
+        let first_line = if index == SETUP_CASE { 1 } else { count_lines(SETUP_STEP) + 1 };
+        for line in first_line..=count_lines(case.last_step) {
+            let position = tree.position_of(Some(index), case.last_step, line)?;
+            if let Some(location) = locator(&position) {
+                locations.push(LineLocation { case: position.case, line, location });
+            }
+        }
+    }
+    Some(locations)
 }
 
 impl TestSettings {
     /// Returns the JSON that a remote worker needs to run `test`. Returns `None` if the test has to
     /// run on this host, because a person or another tool is to use its machines.
-    pub(crate) fn for_worker(&self, test: &StorePath, selection: &TestSelection) -> Option<String> {
+    pub(crate) fn for_worker(
+        &self,
+        test: &StorePath,
+        derivation: &Derivation,
+        selection: &TestSelection,
+    ) -> Option<String> {
         if self.debug || self.forks.is_some() {
             return None;
         }
+        let locator = selection.line_locators.get(test);
         let remote = RemoteTestSettings {
             accelerator: self.accelerator,
             rerun: self.rerun,
@@ -99,6 +138,9 @@ impl TestSettings {
             capture: self.capture,
             verbose: self.verbose,
             label: selection.labels.get(test).cloned(),
+            locations: locator
+                .and_then(|locator| locate_all_lines(derivation, locator))
+                .unwrap_or_default(),
         };
         serde_json::to_string(&remote).ok()
     }
@@ -109,8 +151,17 @@ impl TestSettings {
         test: &StorePath,
         json: &str,
     ) -> Result<(Self, TestSelection)> {
-        let RemoteTestSettings { accelerator, rerun, cold, cases, repeat, capture, verbose, label } =
-            serde_json::from_str(json).map_err(|cause| Error::input(&cause).with_source(cause))?;
+        let RemoteTestSettings {
+            accelerator,
+            rerun,
+            cold,
+            cases,
+            repeat,
+            capture,
+            verbose,
+            label,
+            locations,
+        } = serde_json::from_str(json).map_err(|cause| Error::input(&cause).with_source(cause))?;
         let mut selection = TestSelection::default();
         if let Some(cases) = cases {
             selection.cases.insert(test.clone(), cases);
@@ -118,6 +169,12 @@ impl TestSettings {
         if let Some(label) = label {
             selection.labels.insert(test.clone(), label);
         }
+        let locations: HashMap<_, _> =
+            locations.into_iter().map(|entry| ((entry.case, entry.line), entry.location)).collect();
+        let locator = move |position: &ScriptFailure| {
+            locations.get(&(position.case.clone(), position.line?)).cloned()
+        };
+        selection.line_locators.insert(test.clone(), Arc::new(locator));
         Ok((Self { accelerator, rerun, cold, repeat, capture, verbose, ..self }, selection))
     }
 }
@@ -135,20 +192,34 @@ mod tests {
         selection.cases.insert(test.clone(), ["one".to_owned()].into());
         selection.labels.insert(other_test, "other".into());
         let client = TestSettings { repeat: Some(3), jobs: 1, ..TestSettings::default() };
-        let json = client.for_worker(&test, &selection).unwrap();
+        selection
+            .line_locators
+            .insert(test.clone(), Arc::new(|position| position.source_line.clone()));
+        let mut derivation = Derivation::default();
+        derivation.env.insert("testScript".into(), "a\nb".into());
+        derivation.env.insert("cases".into(), r#"[{"name": "one", "steps": ["c", "d"]}]"#.into());
+        let json = client.for_worker(&test, &derivation, &selection).unwrap();
 
         let worker = TestSettings { jobs: 8, ..TestSettings::default() };
         let (worker, received) = worker.with_remote_settings(&test, &json).unwrap();
         assert_eq!((worker.repeat, worker.jobs), (Some(3), 8));
         assert_eq!(received.cases, selection.cases);
         assert!(received.labels.is_empty());
+        for (case, line, expected) in [(None, 2, "b"), (Some("one".into()), 4, "d")] {
+            let position = ScriptFailure { case, line: Some(line), ..ScriptFailure::default() };
+            assert_eq!(received.line_locators[&test](&position).unwrap(), expected);
+        }
     }
 
     #[test]
     fn a_test_that_is_debugged_stays_on_this_host() {
         let settings = TestSettings { debug: true, ..TestSettings::default() };
         assert_eq!(
-            settings.for_worker(&CacheKey::default().path(), &TestSelection::default()),
+            settings.for_worker(
+                &CacheKey::default().path(),
+                &Derivation::default(),
+                &TestSelection::default()
+            ),
             None
         );
     }

@@ -72,6 +72,32 @@ rec {
       operator = jobsBefore;
     };
 
+  # Returns the jobs, as "NODE:JOB", that can never start because they wait for each other through ports. Nothing says
+  # which job opens a port. But on a machine without systemd, some job has to. A job that the script starts is left out,
+  # because the script may open the port itself.
+  jobsStuckOnPorts =
+    let
+      keysOn = node: map (job: "${node}:${job}") (lib.attrNames nodes.${node}.jobs);
+      everyJob = lib.concatMap (
+        node: map (job: lib.nameValuePair "${node}:${job}" { inherit node job; }) (lib.attrNames nodes.${node}.jobs)
+      ) (lib.attrNames nodes);
+      isBlockedBy =
+        stuck: entry:
+        if entry ? port then
+          !nodes.${entry.node}.systemd.enable && keysOn entry.node != [ ] && lib.all (key: stuck ? ${key}) (keysOn entry.node)
+        else
+          entry ? job && stuck ? ${"${entry.node}:${entry.job}"};
+      # Starts by assuming that all jobs are stuck, and removes the jobs that nothing holds back.
+      narrow =
+        stuck:
+        let
+          isStuck = _: { node, job }: nodes.${node}.jobs.${job}.autostart && lib.any (isBlockedBy stuck) (dependenciesOf node job);
+          remaining = lib.filterAttrs isStuck stuck;
+        in
+        if remaining == stuck then lib.attrNames stuck else narrow remaining;
+    in
+    narrow (lib.listToAttrs everyJob);
+
   # Returns who performs a job's first start: "script", "systemd" during its boot, or "agent" after the boot.
   # The agent is the program that `store` runs in each machine. It starts every job that may have to wait, or that is
   # meant to end, so that such a job never holds up the boot.

@@ -35,6 +35,15 @@ let
     || throwAt options.jobs.where
       "these jobs wait for each other: ${toString (lib.sort builtins.lessThan (map show cycle))}";
 
+  checkNoPortCycle =
+    job:
+    let
+      ports = map (entry: entry.text) (lib.filter (entry: entry ? port) (order.dependenciesOf name job));
+    in
+    ports == [ ]
+    || !lib.elem "${name}:${job}" order.jobsStuckOnPorts
+    || throwAt options.jobs.where "the job ${job} waits for ${toString ports}, but these jobs can never start, because they wait for each other: ${toString order.jobsStuckOnPorts}";
+
   # Appends the names of the jobs that are not yet in `sorted`, so that each follows the jobs of this machine
   # that it waits for.
   sortJobs =
@@ -47,6 +56,7 @@ let
     if remaining == { } then sorted else sortJobs (sorted ++ next);
   names =
     assert lib.all checkNoCycle (lib.attrNames config.jobs);
+    assert lib.all checkNoPortCycle (lib.attrNames config.jobs);
     sortJobs [ ];
 
   describeDependency =

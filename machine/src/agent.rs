@@ -297,7 +297,9 @@ impl AgentClientState {
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobProgress { job, progress } => return observer.job_progress(&job, progress),
             Event::ServiceLog { file, bytes } => return observer.service_log(&file, &bytes),
-            Event::JobEnded { job, status } => return observer.job_ended(&job, status),
+            Event::JobEnded { job, status, after_exit } => {
+                return observer.job_ended(&job, status, after_exit);
+            }
         };
         if let Some(call) = call {
             let _ = call.send(Some(reply));

@@ -146,7 +146,7 @@ pub trait Observer: Send + Sync {
     /// Receives the output of a *job*, which is a background program that the machine's
     /// configuration declares and that the agent runs.
     fn job_output(&self, _job: &str, _bytes: &[u8]) {}
-    fn job_ended(&self, _job: &str, _status: i32) {}
+    fn job_ended(&self, _job: &str, _status: i32, _after_exit: store_agent::AfterExit) {}
     fn job_progress(&self, _job: &str, _progress: store_agent::JobProgress) {}
     /// Receives the bytes that were appended to a log file, whose path is relative to `/var/log`.
     fn service_log(&self, _file: &str, _bytes: &[u8]) {}

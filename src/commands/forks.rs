@@ -7,13 +7,17 @@ use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::{io, process, thread};
 
 use serde_json::json;
 use store_core::{Context, Error, ErrorCategory};
-use store_driver::ForkServerSettings;
-use store_eval_host::{HostServices, find_tests, is_test_failure};
+use store_driver::{ForkServerSettings, TestSelection};
+use store_eval_host::{
+    EvalMode, Evaluation, HostServices, check_variant_names, current_directory, find_tests,
+    is_test_failure,
+};
 
 use crate::error::{CommandError, Result};
 use crate::flags::expression::ExpressionFlags;
@@ -93,15 +97,21 @@ pub(crate) fn run(arguments: &ForksArguments, settings: GlobalSettings) -> Resul
         on_ready,
     }));
 
-    let evaluation = session.evaluate(&expression)?;
+    let session = Rc::new(session);
+    let evaluation = Evaluation::new(&expression, session.clone(), EvalMode::default())?;
     let [spec] = evaluation.values[..] else {
         return Err(Error::input("`store forks` takes one spec at a time").into());
     };
+    let targets = vec![evaluation.derivation_path(evaluation.require_test(spec)?)?];
+    let tests = find_tests(&evaluation, &expression, false)?;
+    check_variant_names(&[(&evaluation, targets.clone())])?;
+    let mut selection = TestSelection::default();
+    selection
+        .line_locators
+        .insert(targets[0].clone(), tests[0].line_locator(&current_directory()?));
     // The clients are served inside this call, as part of running the test's derivation.
-    let report =
-        evaluation.realise(&[evaluation.derivation_path(evaluation.require_test(spec)?)?])?;
+    let report = session.new_builder(selection)?.realise(&targets, session.build_options);
     if let Some(failure) = report.failures.iter().find(|failure| is_test_failure(failure)) {
-        let tests = find_tests(&evaluation, &expression, false)?;
         return Err(CommandError::Unprinted(tests[0].errors(evaluation.store()?, failure)));
     }
     Ok(evaluation.check(&report)?)

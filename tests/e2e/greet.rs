@@ -65,10 +65,21 @@ fn the_example_runs_for_an_ordinary_user_on_a_host_that_has_only_busybox() {
     assert!(lock.contains("[packages.curl]") && !lock.contains("127.0.0.1"), "{lock}");
     assert_eq!(host.run("store vm").succeeds().stderr, "");
     assert_eq!(host.run(&format!("ls -A {store_directory}/tmp")).succeeds().stdout, "");
+}
 
-    // The stand-in lacks the packages of this spec, so they can be resolved but not installed.
-    let plan = host.run("store init web; cp store.lock web; store vm --dry-run web").succeeds();
-    assert!(plan.stdout.contains("would install debian-nginx\n"), "{}", plan.stdout);
+#[test]
+#[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
+fn the_spec_of_store_init_runs_on_a_host_that_has_only_busybox() {
+    require_root();
+    let supplier = Project::with_packages();
+    supplier.store(&["init"]).succeeds();
+    supplier.fetch();
+    let project = Project::empty();
+    let host = BareHost::new(&project);
+    host.snapshots.import_mirror(&supplier.copy_mirror());
+
+    let run = host.run("store init && store vm").succeeds();
+    assert!(run.stdout.contains("web: passed in "), "{}", run.stdout);
 }
 
 /// A root file system with nothing but `store`, BusyBox and a CA certificate. It has no apt, no

@@ -23,7 +23,7 @@ fn a_failed_oneshot_job_fails_a_test_that_does_not_wait_for_it() {
         assert!(!run.stderr.contains("the job api ended"), "{}", run.stderr);
         run_test(has_systemd, &jobs.replace("0.5", "inf"), "a.start(); a.shutdown()")
             .fails(1, &["a: it was shut down before its oneshot job migrate had finished"]);
-        run_test(has_systemd, manual, r#"a.start_job("backup")"#)
+        run_test(has_systemd, manual, r#"_, output = a.start_job("backup"); print(_, output)"#)
             .fails(1, &["the script ignored the status of start_job('backup')", "status 4"]);
     }
 }
@@ -44,12 +44,13 @@ fn a_cycle_or_an_unknown_dependency_is_refused_before_any_boot() {
     for (after, message) in [
         ("b:two", "these jobs wait for each other: b:two one"),
         ("one", "these jobs wait for each other: one"),
+        ("b:80", "the job one waits for b:80, but these jobs can never start"),
         ("b:tw", "b has no such job"),
         ("c:80", "there is no such node"),
     ] {
         let spec = format!(
             r#"{{ nodes.a.jobs.one = {{ exec = "true"; after = [ "{after}" ]; }};
-            nodes.b.jobs.two = {{ exec = "true"; after = [ "a:one" ]; }}; testScript = "start_all()"; }}"#
+            nodes.b.jobs.two = {{ exec = "true"; after = [ "a:one" ]; }}; nodes.b.systemd.enable = false; testScript = "start_all()"; }}"#
         );
         project.write("default.nix", spec).store(&["vm"]).fails(2, &["default.nix:1", message]);
     }

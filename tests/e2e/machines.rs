@@ -130,7 +130,12 @@ fn port_forwarding_replaces_a_taken_port_and_survives_an_accept_error() {
     let limits = prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..limits }).unwrap();
     let mut silent = TcpStream::connect(address).unwrap();
     // `store` may lack a descriptor to serve this connection, and then resets it. Either way, it has ended.
-    let _ = silent.shutdown(Shutdown::Write).and_then(|()| silent.read_to_end(&mut Vec::new()));
+    if let Err(error) =
+        silent.shutdown(Shutdown::Write).and_then(|()| silent.read_to_end(&mut Vec::new()))
+    {
+        use std::io::ErrorKind::{ConnectionReset, NotConnected};
+        assert!(matches!(error.kind(), ConnectionReset | NotConnected), "{error}");
+    }
     prlimit(pid, Resource::Nofile, limits).unwrap();
 
     let mut client = TcpStream::connect(address).unwrap();

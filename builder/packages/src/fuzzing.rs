@@ -54,3 +54,11 @@ pub fn lock(bytes: &[u8]) -> bool {
     assert_eq!(read_back.to_toml(), written);
     true
 }
+
+/// Applies a tar archive as the layer of a container image, twice, so that it also meets its own files.
+pub fn image_layer(bytes: &[u8]) -> bool {
+    let directory = tempfile::tempdir().expect("a temporary directory can be created");
+    let store =
+        store_core::Store::open(&directory.path().join("store")).expect("a store can be created");
+    crate::image::apply_twice(&store, bytes).is_ok()
+}

@@ -42,6 +42,8 @@ use store_core::{
 use self::archive::{ArchivedLayer, ImageArchive};
 pub use self::build::BuildRequest;
 use self::documents::{ImageDocuments, RunSettings};
+#[cfg(feature = "fuzzing")]
+pub(crate) use self::layer::apply_twice;
 use self::reference::{Reference, Sha256};
 use self::registry::Registry;
 use crate::context::SourceContext;

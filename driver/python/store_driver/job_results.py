@@ -2,50 +2,52 @@
 failed. A *job* is a background program that a machine's configuration declares.
 """
 
-from collections.abc import Iterator
-from typing import Any
-
 from .connection import Connection
 
 
-class FailedJobResult(tuple[int, str]):
-    """The status and the output that `start_job` returns for a oneshot job that has failed.
+class FailedJobStatus(int):
+    """The exit status that `start_job` returns for a oneshot job that has failed.
 
-    Until the script looks at this value, the failure stays in `Connection.unread_failures`.
+    The failure stays in `Connection.unread_failures` until the script compares this number with
+    another, or uses it as a condition. Assigning or printing the number does not count.
     """
 
     _connection: Connection
     _key: tuple[str, str]
 
     @classmethod
-    def record(
-        cls, connection: Connection, machine: str, job: str, status: int, output: str
-    ) -> "FailedJobResult":
-        result = cls((status, output))
+    def record(cls, connection: Connection, machine: str, job: str, status: int, output: str) -> "FailedJobStatus":
+        result = cls(status)
         result._connection = connection
         result._key = (machine, job)
-        connection.unread_failures[result._key] = (
-            f"{machine}: the script ignored the status of start_job({job!r}): {output}"
-        )
+        connection.unread_failures[result._key] = f"{machine}: the script ignored the status of start_job({job!r}): {output}"
         return result
 
-    def _mark_as_read(self) -> None:
+    def _read(self) -> int:
+        """Marks the failure as handled, and returns the status as a plain number."""
         self._connection.unread_failures.pop(self._key, None)
+        return int(self)
 
-    def __getitem__(self, index: Any) -> Any:
-        self._mark_as_read()
-        return super().__getitem__(index)
-
-    def __iter__(self) -> Iterator[Any]:
-        self._mark_as_read()
-        return super().__iter__()
+    def __bool__(self) -> bool:
+        return bool(self._read())
 
     def __eq__(self, other: object) -> bool:
-        self._mark_as_read()
-        return super().__eq__(other)
+        return self._read() == other
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return self._read() != other
+
+    def __lt__(self, other: int) -> bool:
+        return self._read() < other
+
+    def __le__(self, other: int) -> bool:
+        return self._read() <= other
+
+    def __gt__(self, other: int) -> bool:
+        return self._read() > other
+
+    def __ge__(self, other: int) -> bool:
+        return self._read() >= other
 
     def __hash__(self) -> int:
-        return super().__hash__()
+        return hash(self._read())

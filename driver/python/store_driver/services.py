@@ -6,7 +6,7 @@ A *job* is a background program that a machine's configuration declares in the o
 import shlex
 
 from .commands import Commands, decode_output
-from .job_results import FailedJobResult
+from .job_results import FailedJobStatus
 from .waiting import Timeout
 
 
@@ -35,14 +35,13 @@ class Services(Commands):
         Returns the exit status and the output of `systemctl start`, not those of the job. On a
         machine without systemd, it returns `(0, "")`. With `user`, the unit belongs to that user's
         service manager. For a `oneshot` job, it waits for the job's end, and returns the job's own
-        status. If that is not 0 and the script never looks at it, the test fails.
+        status. If that is not 0 and the script never tests it, the test fails.
         """
         result = self._call("start_job", job=jobname, user=user)
+        status, output = result["status"], result["output"]
         if result.get("oneshot"):
-            return FailedJobResult.record(
-                self._connection, self.name, jobname, result["status"], result["output"]
-            )
-        return result["status"], result["output"]
+            status = FailedJobStatus.record(self._connection, self.name, jobname, status, output)
+        return status, output
 
     def stop_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:
         """Stops a job (a background program from the option `jobs`) or a systemd unit.

@@ -86,7 +86,7 @@ pub(super) fn crash(call: &MachineCall<'_>) -> CallResult {
     // A kernel panic that has come before the power cut still fails the test.
     call.network.watchdog.check()?;
     call.node.kill();
-    call.node.log.reset_job_progress();
+    call.node.log.jobs.record_power_cut();
     Ok(Value::Null)
 }
 

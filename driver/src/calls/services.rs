@@ -122,9 +122,9 @@ pub(super) fn control_job(
         (Some(job), _) if !call.node.has_systemd() => {
             call.perform(AgentCommand::Job(job.name.clone(), action))?;
             if action == JobAction::Stop {
-                call.node.log.clear_job_failure(&job.name);
+                call.node.log.jobs.clear_failure(&job.name);
             }
-            call.node.log.expect_job_failure(&job.name);
+            call.node.log.jobs.expect_failure(&job.name);
             return Ok(json!({ "status": 0, "output": "" }));
         }
         // The job may still be waiting for its dependencies, which only the agent knows about.
@@ -162,17 +162,17 @@ fn start_agent_job(call: &MachineCall<'_>, job: &Job) -> CallResult {
     run_in_parallel(jobs::awaited_nodes(network, job), |node| power::start(network, node, line))?;
     let log = &call.node.log;
     let name = &job.name;
-    log.clear_job_failure(name);
+    log.jobs.clear_failure(name);
     let status =
         call.request_status(AgentCommand::Job(name.clone(), JobAction::Start), |_| Ok(()))?;
     if status.ok_or_else(|| call.unfinished_error())? == 0 {
         return Ok(json!({ "status": 0, "output": "" }));
     }
-    let (status, output) = match log.job_progress(name) {
+    let (status, output) = match log.jobs.progress(name) {
         JobProgress::Failed { reason, has_started: true, .. } => {
             // With systemd, the exit status comes through the journal, and may arrive later.
             let deadline = call.context.deadline(Some(UNIT_STATE_TIMEOUT));
-            let failure = network.watchdog.poll(deadline, || Ok(log.last_job_failure(name)))?;
+            let failure = network.watchdog.poll(deadline, || Ok(log.jobs.last_failure(name)))?;
             failure.map_or((1, reason), |(status, text)| (status, format!("the job {name} {text}")))
         }
         JobProgress::Failed { reason, .. } => (1, reason),
@@ -254,7 +254,7 @@ fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> Cal
             RequestEnd::TimedOut => {
                 match condition {
                     Condition::Job { name, .. } if detail.is_empty() => {
-                        detail = jobs::describe_progress(&call.node.log.job_progress(name));
+                        detail = jobs::describe_progress(&call.node.log.jobs.progress(name));
                     }
                     _ => detail += &describe_unit_state(call, condition)?,
                 }
@@ -263,7 +263,7 @@ fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> Cal
             // The agent gives up on a service that has failed.
             RequestEnd::Refused(reason) if is_service => {
                 if let Condition::Job { name, .. } = condition {
-                    call.node.log.expect_job_failure(name);
+                    call.node.log.jobs.expect_failure(name);
                 }
                 return Err(call.assertion_error(&reason));
             }

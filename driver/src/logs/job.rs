@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use store_agent::JobProgress;
+use store_agent::{AfterExit, JobProgress};
 
+use super::crashes::CrashTracker;
 use super::merged::{MergedLog, take_lines};
 use super::{LogFile, append_to_tail, quote_tail};
 
@@ -31,8 +32,7 @@ pub(super) struct JobLogState {
     /// If the job last ended with an error, its exit status, and a text such as "ended with status 1" with
     /// its last output.
     pub last_failure: Option<(i32, String)>,
-    /// Whether the test script has caused that error, or has been told of it.
-    pub is_failure_expected: bool,
+    pub crashes: CrashTracker,
     pub progress: JobProgress,
 }
 
@@ -48,18 +48,36 @@ impl JobLog {
     }
 
     /// Records the end of the job's process, and returns a text such as "ended with status 1".
-    pub(super) fn add_exit(&mut self, status: i32) -> String {
+    pub(super) fn add_exit(&mut self, status: i32, after_exit: AfterExit) -> String {
         let tail = std::mem::take(&mut self.state.output_tail);
         let output = if status == 0 { String::new() } else { quote_tail("its output", &tail) };
         let description = format!("ended with status {status}{output}");
         self.state.exit_count = self.state.exit_count.saturating_add(1);
         self.state.last_failure = (status != 0).then_some((status, description.clone()));
-        self.state.is_failure_expected = false;
+        self.state.crashes.record_exit(status, after_exit, self.merged_log.clock.now());
         if self.is_inside_line {
             self.write(b"\n");
         }
         self.write(format!("[ended with status {status}]\n").as_bytes());
         description
+    }
+
+    pub(super) fn set_progress(&mut self, progress: JobProgress) {
+        let previous = std::mem::replace(&mut self.state.progress, progress.clone());
+        let note = match progress {
+            JobProgress::Waiting(dependency) => Some(format!("[waiting for {dependency}]")),
+            JobProgress::Started(problem) if !problem.is_empty() => {
+                Some(format!("[not ready: {problem}]"))
+            }
+            JobProgress::Ready if previous.is_pending() => Some("[ready]".into()),
+            _ => None,
+        };
+        if let Some(note) = note {
+            self.merged_log.add(&self.source, &note);
+        }
+        if matches!(previous, JobProgress::Idle | JobProgress::Waiting(_)) {
+            self.state.crashes.record_start(self.merged_log.clock.now());
+        }
     }
 
     fn write(&mut self, bytes: &[u8]) {

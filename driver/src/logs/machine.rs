@@ -7,20 +7,21 @@
 //! `jobs`, which is run either by systemd or by the *agent*, our program inside the machine. The
 //! *transcript* is the console's output and the journal, merged into one text.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_agent::monitoring::WatchUpdate;
-use store_agent::{JobProgress, JournalEntry};
+use store_agent::{AfterExit, JobProgress, JournalEntry};
 use store_core::{Error, ErrorKind, Result};
 use store_machine::Observer;
 
 use super::boot_recording::{BootMessage, BootRecording};
 use super::counters::CounterBuffer;
-use super::job::{JobLog, JobLogState};
+use super::job::JobLogState;
+use super::jobs::MachineJobs;
 use super::journal::RecentJournal;
 use super::services::ServiceLogs;
 use super::transcript::Transcript;
@@ -28,9 +29,6 @@ use super::{BranchLog, LogFile, MergedLog, abbreviate, quote_tail};
 use crate::change_signal::ChangeSignal;
 use crate::watches::{MachineWatches, WatchTable};
 
-/// The user is told of this many exits of a job that is restarted again and again. Its log has the
-/// rest.
-const MAX_EXITS_SHOWN: u32 = 3;
 /// An error message names at most this many failed services, or killed processes, of one machine.
 const MAX_FAILURES_NAMED: usize = 3;
 /// An error message quotes at most this many lines of a sanitizer's report.
@@ -45,9 +43,7 @@ pub(crate) struct MachineLog {
     /// The log of the *branch*, which is one copy of the test's machines with one Python process.
     branch_log: BranchLog,
     name: String,
-    /// Keyed by the names of the declared jobs. Whatever the machine reports about a job of another
-    /// name is ignored.
-    jobs: HashMap<String, Mutex<JobLog>>,
+    pub jobs: MachineJobs,
     console: Mutex<LogFile>,
     commands: Mutex<LogFile>,
     merged_log: Arc<MergedLog>,
@@ -59,9 +55,6 @@ pub(crate) struct MachineLog {
     boot_recording: Mutex<BootRecording>,
     /// The first sanitizer report since the last call of `check_sanitizers`.
     sanitizer_finding: Mutex<Option<String>>,
-    /// The first oneshot job that has failed since the last call of `check_oneshot_jobs`, and the agent's
-    /// reason.
-    failed_oneshot_job: Mutex<Option<(String, String)>>,
     /// Is notified of each new line of the transcript, of each QMP event, and of the progress of jobs.
     changes: ChangeSignal,
     pub counters: Mutex<CounterBuffer>,
@@ -101,16 +94,10 @@ impl MachineLog {
         changes: &ChangeSignal,
     ) -> Result<Self> {
         let open = |stem: &str| branch_log.open_file(format!("machines/{name}/{stem}.log"));
-        let mut jobs = HashMap::new();
-        for job in job_names {
-            let file = open(&format!("jobs/{}", job.replace('/', "_")))?;
-            let log = JobLog::new(file, merged_log.clone(), format!("{name}/{job}"));
-            jobs.insert(job.clone(), Mutex::new(log));
-        }
         Ok(Self {
             branch_log: branch_log.clone(),
             name: name.to_owned(),
-            jobs,
+            jobs: MachineJobs::new(branch_log, name, job_names, merged_log)?,
             console: Mutex::new(open("console")?),
             commands: Mutex::new(open("commands")?),
             merged_log: merged_log.clone(),
@@ -120,7 +107,6 @@ impl MachineLog {
             transcript: Mutex::default(),
             boot_recording: Mutex::default(),
             sanitizer_finding: Mutex::default(),
-            failed_oneshot_job: Mutex::default(),
             changes: changes.clone(),
             counters: Mutex::default(),
             watches: MachineWatches::new(merged_log.clock.clone(), changes.clone()),
@@ -132,11 +118,7 @@ impl MachineLog {
         self.boot_recording.lock().start();
         self.console.lock().tail.clear();
         self.recent_journal.lock().failed_units.clear();
-        for job in self.jobs.values() {
-            let state = &mut job.lock().state;
-            state.last_failure = None;
-            state.progress = JobProgress::Idle;
-        }
+        self.jobs.begin_boot();
         self.transcript.lock().clear();
     }
 
@@ -164,53 +146,6 @@ impl MachineLog {
     /// Appends to `commands.log`, which has the script's commands and their output.
     pub(crate) fn log_command(&self, bytes: &[u8]) {
         self.commands.lock().append(bytes);
-    }
-
-    /// Keeps the last exit of a job out of error messages, because the script has stopped or started it.
-    pub(crate) fn clear_job_failure(&self, name: &str) {
-        if let Some(job) = self.jobs.get(name) {
-            job.lock().state.last_failure = None;
-        }
-    }
-
-    /// If a job last ended with an error, returns its exit status, and a text such as "ended with status 1".
-    pub(crate) fn last_job_failure(&self, name: &str) -> Option<(i32, String)> {
-        self.jobs.get(name)?.lock().state.last_failure.clone()
-    }
-
-    /// Records that the script has caused the last exit of a job, or has been told of it.
-    pub(crate) fn expect_job_failure(&self, name: &str) {
-        if let Some(job) = self.jobs.get(name) {
-            job.lock().state.is_failure_expected = true;
-        }
-    }
-
-    /// Returns a job's exit status if the job last ended with an error that the script does not know of.
-    pub(crate) fn unexpected_job_failure(&self, name: &str) -> Option<i32> {
-        let state = &self.jobs.get(name)?.lock().state;
-        state
-            .last_failure
-            .as_ref()
-            .filter(|_| !state.is_failure_expected)
-            .map(|(status, _)| *status)
-    }
-
-    /// Forgets how far the jobs have started, because the script has cut the machine's power.
-    pub(crate) fn reset_job_progress(&self) {
-        for job in self.jobs.values() {
-            job.lock().state.progress = JobProgress::Idle;
-        }
-    }
-
-    /// Returns how far the latest start of a job has come.
-    pub(crate) fn job_progress(&self, name: &str) -> JobProgress {
-        self.jobs.get(name).map(|job| job.lock().state.progress.clone()).unwrap_or_default()
-    }
-
-    /// Fails if, since the last call, a oneshot job has failed that the script did not start.
-    pub(crate) fn check_oneshot_jobs(&self) -> Result<()> {
-        let Some((job, reason)) = self.failed_oneshot_job.lock().take() else { return Ok(()) };
-        Err(Error::failure(format!("{}: the oneshot job {job} has failed: {reason}", self.name)))
     }
 
     /// Returns what the console and the journal of this boot have printed from `position` on, and
@@ -269,22 +204,13 @@ impl MachineLog {
     pub(crate) fn describe_failed_services(&self) -> Vec<FailedService> {
         let machine = &self.name;
         let mut services: Vec<FailedService> = Vec::new();
-        for (name, job) in &self.jobs {
-            let state = &job.lock().state;
-            let description = match (&state.last_failure, &state.progress) {
-                (Some((_, failure)), _) => failure.clone(),
-                (None, JobProgress::Started(problem)) if !problem.is_empty() => {
-                    format!("is not ready: {problem}")
-                }
-                _ => continue,
-            };
+        for problem in self.jobs.describe_problems() {
             services.push(FailedService {
                 machine: machine.clone(),
                 quoted_unit: None,
-                paragraph: format!("\non {machine}, the job {name} {description}"),
+                paragraph: format!("\non {machine}, {problem}"),
             });
         }
-        services.sort_by(|left, right| left.paragraph.cmp(&right.paragraph));
         let journal = self.recent_journal.lock();
         for (unit, status) in &journal.failed_units {
             let lines = journal.quote(|other| other == unit);
@@ -317,9 +243,8 @@ impl MachineLog {
 
     /// Returns the state that a snapshot of the whole network needs besides the log files.
     pub(crate) fn save(&self) -> SavedMachineLog {
-        let jobs = self.jobs.iter().map(|(name, job)| (name.clone(), job.lock().state.clone()));
         // Each lock is taken in a statement of its own, so that no two are held at once.
-        let jobs = jobs.collect();
+        let jobs = self.jobs.save();
         let console_tail = self.console.lock().tail.clone();
         let transcript = self.transcript.lock().clone();
         let recent_journal = self.recent_journal.lock().clone();
@@ -333,11 +258,7 @@ impl MachineLog {
     pub(crate) fn restore(&self, saved: SavedMachineLog) {
         *self.watches.table() = saved.watches;
         self.counters.lock().expects_dump = saved.expects_dump;
-        for (name, saved_job) in saved.jobs {
-            if let Some(job) = self.jobs.get(&name) {
-                job.lock().state = saved_job;
-            }
-        }
+        self.jobs.restore(saved.jobs);
         self.console.lock().tail = saved.console_tail;
         *self.transcript.lock() = saved.transcript;
         *self.recent_journal.lock() = saved.recent_journal;
@@ -378,10 +299,11 @@ impl Observer for MachineLog {
 
         // Under systemd, each job is a service, and its output and its exit arrive through the
         // journal.
-        let job = unit.strip_suffix(".service").filter(|job| self.jobs.contains_key(*job));
+        let job = unit.strip_suffix(".service").filter(|job| self.jobs.contains(job));
         if let Some(job) = job {
             if let Some(status) = ended {
-                self.job_ended(job, *status);
+                // The journal does not say whether systemd restarts the job.
+                self.job_ended(job, *status, AfterExit::StaysDown);
             } else if !by_systemd {
                 self.job_output(job, format!("{text}\n").as_bytes());
             }
@@ -409,37 +331,15 @@ impl Observer for MachineLog {
     }
 
     fn job_output(&self, name: &str, bytes: &[u8]) {
-        if let Some(job) = self.jobs.get(name) {
-            job.lock().add_output(bytes);
-        }
+        self.jobs.add_output(name, bytes);
     }
 
-    fn job_ended(&self, name: &str, status: i32) {
-        let Some(job) = self.jobs.get(name) else { return };
-        let mut job = job.lock();
-        let description = job.add_exit(status);
-        if job.state.exit_count <= MAX_EXITS_SHOWN {
-            self.branch_log.show(&format!("{}: the job {name} {description}", self.name));
-        }
+    fn job_ended(&self, name: &str, status: i32, after_exit: AfterExit) {
+        self.jobs.add_exit(name, status, after_exit);
     }
 
     fn job_progress(&self, name: &str, progress: JobProgress) {
-        let Some(job) = self.jobs.get(name) else { return };
-        if let JobProgress::Failed { reason, fails_test: true, .. } = &progress {
-            self.failed_oneshot_job.lock().get_or_insert_with(|| (name.to_owned(), reason.clone()));
-        }
-        let previous = std::mem::replace(&mut job.lock().state.progress, progress.clone());
-        let source = format!("{}/{name}", self.name);
-        match progress {
-            JobProgress::Waiting(dependency) => {
-                self.merged_log.add(&source, &format!("[waiting for {dependency}]"));
-            }
-            JobProgress::Started(problem) if !problem.is_empty() => {
-                self.merged_log.add(&source, &format!("[not ready: {problem}]"));
-            }
-            JobProgress::Ready if previous.is_pending() => self.merged_log.add(&source, "[ready]"),
-            _ => {}
-        }
+        self.jobs.set_progress(name, progress);
         self.changes.notify();
     }
 

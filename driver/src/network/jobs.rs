@@ -6,9 +6,9 @@
 //! through all of that machine's boots.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use store_agent::{Job, JobProgress, JobStarter, Restart};
+use store_agent::{Job, JobProgress, JobStarter};
 use store_core::{Error, Result};
 
 use super::TestNetwork;
@@ -18,6 +18,10 @@ use crate::node::NetworkNode;
 /// How long the end of a test waits for its oneshot jobs, and how long the command `store forks` waits
 /// for those and for the entrypoints of images before it takes its snapshot.
 const PENDING_TIMEOUT: Duration = Duration::from_secs(900);
+/// How long an entrypoint may go on crashing and being restarted at the end of a test.
+const CRASH_LOOP_TIMEOUT: Duration = Duration::from_secs(20);
+/// An entrypoint on a machine that no longer runs was in a crash loop if it had crashed this often in a row.
+const CRASH_LOOP_COUNT: u32 = 3;
 
 /// Returns `node`, followed by the other machines that are off, and that the jobs which start with `node`
 /// wait for, directly or indirectly.
@@ -54,7 +58,11 @@ pub(crate) fn check_at_end(network: &TestNetwork<'_>) -> Result<()> {
     wait_for_pending_jobs(network, |job| job.oneshot)?;
     for node in &network.nodes {
         for job in &node.manifest.setup.jobs {
-            check_job_at_end(node, job)?;
+            if job.oneshot {
+                check_not_interrupted(node, &job.name)?;
+            } else if job.entrypoint.is_some() {
+                check_entrypoint(network, node, &job.name)?;
+            }
         }
     }
     Ok(())
@@ -67,28 +75,54 @@ pub(crate) fn check_after_set_up(network: &TestNetwork<'_>) -> Result<()> {
     check_at_end(network)
 }
 
-/// Fails if a shutdown has interrupted a oneshot job, or if the entrypoint of a container image has failed for
-/// good without the script's knowledge.
-fn check_job_at_end(node: &NetworkNode, job: &Job) -> Result<()> {
-    let (machine, name) = (node.name(), &job.name);
-    if job.oneshot && !node.is_on() && node.log.job_progress(name).is_pending() {
+/// Fails if a shutdown has interrupted the oneshot job `name`.
+fn check_not_interrupted(node: &NetworkNode, name: &str) -> Result<()> {
+    if !node.is_on() && node.log.jobs.progress(name).is_pending() {
         let message =
-            format!("{machine}: it was shut down before its oneshot job {name} had finished");
+            format!("{}: it was shut down before its oneshot job {name} had finished", node.name());
         return Err(
             Error::failure(message).hint("call wait_for_job() or stop_job() before the shutdown")
         );
     }
-    if job.entrypoint.is_some()
-        && !job.oneshot
-        && job.restart == Restart::No
-        && node.is_on()
-        && let Some(status) = node.log.unexpected_job_failure(name)
-    {
-        let message = format!("{machine}: the image's entrypoint has failed with status {status}");
-        return Err(Error::failure(message)
-            .hint(format!("if that is expected, call stop_job(\"{name}\") afterwards")));
-    }
     Ok(())
+}
+
+/// Fails if the entrypoint of a container image, which is the job `name`, has crashed without the script's
+/// knowledge, and is down or keeps crashing. After a recent restart, this waits to see whether the
+/// entrypoint stays up.
+fn check_entrypoint(network: &TestNetwork<'_>, node: &NetworkNode, name: &str) -> Result<()> {
+    let jobs = &node.log.jobs;
+    let Some(first) = jobs.unrecovered_crash(name) else { return Ok(()) };
+    let is_running = || node.is_on() && !node.is_paused();
+    if first.was_restarted && is_running() {
+        network.log.show(&format!(
+            "{}: waiting to see whether the restarted entrypoint stays up",
+            node.name()
+        ));
+        let give_up_at = Instant::now() + CRASH_LOOP_TIMEOUT;
+        let mut count_before_timeout = first.count;
+        network.watchdog.poll(Deadline::NEVER, || {
+            let Some(crash) = jobs.unrecovered_crash(name) else { return Ok(Some(())) };
+            if Instant::now() < give_up_at {
+                count_before_timeout = crash.count;
+            }
+            let is_decided =
+                !crash.was_restarted || !is_running() || crash.count > count_before_timeout;
+            Ok(is_decided.then_some(()))
+        })?;
+    }
+    let Some(crash) = jobs.unrecovered_crash(name) else { return Ok(()) };
+    let problem = if !crash.was_restarted {
+        "has failed".into()
+    } else if is_running() || crash.count >= CRASH_LOOP_COUNT {
+        format!("has failed {} times in a row, last", crash.count)
+    } else {
+        return Ok(());
+    };
+    let message =
+        format!("{}: the image's entrypoint {problem} with status {}", node.name(), crash.status);
+    Err(Error::failure(message)
+        .hint(format!("if that is expected, call stop_job(\"{name}\") afterwards")))
 }
 
 /// Waits until the jobs that `is_wanted` selects, on all running machines, are no longer on their way to
@@ -101,16 +135,16 @@ fn wait_for_pending_jobs(
     for node in &network.nodes {
         for Job { name, .. } in node.manifest.setup.jobs.iter().filter(|job| is_wanted(job)) {
             let is_pending =
-                || node.is_on() && !node.is_paused() && node.log.job_progress(name).is_pending();
+                || node.is_on() && !node.is_paused() && node.log.jobs.progress(name).is_pending();
             if !is_pending() {
                 continue;
             }
-            let subject = format!("{name}{}", describe_progress(&node.log.job_progress(name)));
+            let subject = format!("{name}{}", describe_progress(&node.log.jobs.progress(name)));
             let entry = network.timeline.begin(node.name(), "wait_for_job", &subject, None);
             let waited =
                 network.watchdog.wait_for_change(deadline, || Ok((!is_pending()).then_some(())));
             let result = waited.and_then(|ended| {
-                let detail = describe_progress(&node.log.job_progress(name));
+                let detail = describe_progress(&node.log.jobs.progress(name));
                 let message = format!(
                     "{}: the job {name} did not become ready within {PENDING_TIMEOUT:?}{detail}",
                     node.name()

@@ -89,17 +89,31 @@ fn line_of_case(contents: &str, case: &str, start: usize) -> usize {
 
 /// Returns whether a line of a Nix string could have produced `script_line` through interpolation.
 fn could_produce(nix_line: &str, script_line: &str) -> bool {
+    // In a Nix string with double quotes, a backslash comes before each quote and backslash.
+    if nix_line.contains(&script_line.replace('\\', r"\\").replace('"', "\\\""))
+        && !script_line.is_empty()
+    {
+        return true;
+    }
     let before_store_path = script_line.split(STORE_DIR).next().unwrap_or_default();
     if !before_store_path.is_empty() && nix_line.contains(before_store_path) {
         return true;
     }
     let nix_line = nix_line.trim();
+    // A short script may be on the line of its attribute, as in `testScript = "…";`.
+    let nix_line = strip_binding(nix_line).unwrap_or(nix_line);
     let Some((before_interpolation, _)) = nix_line.split_once("${") else { return false };
     // `''` starts an escape sequence, so the literal text ends there too.
     let prefix = before_interpolation.split("''").next().unwrap_or_default();
     let suffix = nix_line.rsplit_once('}').map_or("", |(_, suffix)| suffix);
     // A very short prefix would match too many lines.
     prefix.len() > 3 && script_line.starts_with(prefix) && script_line.ends_with(suffix)
+}
+
+/// Returns the contents of the string if `nix_line` has the form `NAME = "…";` or `NAME = ''…'';`.
+fn strip_binding(nix_line: &str) -> Option<&str> {
+    let value = nix_line.split_once(" = ")?.1.strip_suffix(';')?;
+    ["\"", "''"].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote))
 }
 
 #[cfg(test)]
@@ -115,6 +129,8 @@ mod tests {
         ));
         assert!(could_produce("  wait(${toString port})", "wait(80)"));
         assert!(!could_produce("  wait(${toString port})", "stop(80)"));
+        assert!(could_produce(r#"testScript = "m.fail(\"x\")";"#, r#"m.fail("x")"#));
+        assert!(could_produce("testScript = ''wait(${toString port})'';", "wait(80)"));
         assert!(!could_produce("  ${anything}", "wait(80)"));
     }
 }

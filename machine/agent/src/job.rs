@@ -40,6 +40,17 @@ pub enum Restart {
     Always,
 }
 
+/// What becomes of a job whose process has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum AfterExit {
+    /// The job's restart policy starts it again.
+    Restarts,
+    /// The job has ended by itself, and is not started again.
+    StaysDown,
+    /// The test script or a shutdown had asked the job to stop.
+    WasStopped,
+}
+
 /// Who starts a job first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -259,6 +259,7 @@ pub enum Event {
     JobEnded {
         job: String,
         status: i32,
+        after_exit: AfterExit,
     },
     JobProgress {
         job: String,

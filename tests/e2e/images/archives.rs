@@ -134,4 +134,12 @@ fn an_option_that_needs_debian_is_refused_with_its_line() {
             format!("{option} needs Debian's packages, and this machine runs a container image");
         project.write("default.nix", spec).store(&["vm"]).fails(2, &["default.nix:2", &message]);
     }
+    let spec = r#"{ nodes.a.image = { from = ./layout; volumes."/etc/hosts" = ./default.nix; }; testScript = ""; }"#;
+    project
+        .write("default.nix", spec)
+        .store(&["vm"])
+        .fails(2, &["nothing can be mounted at /etc/hosts"]);
+    make_layout(&project, "nix", &["mkdir -p nix/store; touch nix/store/file"]);
+    let root = "(pkgs.runTest { nodes.a.image = ./nix; }).nodes.a.fromImage.root";
+    project.store(&["build", "-E", root]).fails(2, &["the image has files in /nix/store"]);
 }

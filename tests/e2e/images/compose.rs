@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::{Registry, make_layout};
-use crate::support::{Project, Run, nonce};
+use crate::support::{Project, Run, UnpackedPackage, nonce};
 
 const RUN_TEST: [&str; 4] = ["vm", "--backend", "container", "--locked"];
 
@@ -155,8 +155,43 @@ fn a_service_that_has_died_fails_the_test_unless_the_script_knows() {
         1,
         &["app: the image's entrypoint has failed with status 127", "cannot start /absent"],
     );
+    run("app.shutdown()").fails(1, &["app: the image's entrypoint has failed with status 127"]);
     run("app.stop_job('main')").succeeds();
     run("with contextlib.suppress(Exception): app.wait_for_job('main')").succeeds();
+}
+
+/// The three services are in one test, so that their waits overlap.
+#[test]
+fn a_service_may_recover_from_a_crash_but_not_crash_for_ever() {
+    let project = Project::with_packages();
+    let busybox =
+        UnpackedPackage::new("busybox", "busybox-static").directory.join("usr/bin/busybox");
+    make_layout(&project, "layout", &[&format!("cp {} sh", busybox.display())]);
+    project.write(
+        "compose.yaml",
+        "services:
+           late: { image: app, restart: always, command: [/sh, -c, 'test -e /up && sleep inf; : > /up; exit 1'] }
+           looping: { image: app, restart: always, command: [/sh, -c, 'sleep 0.2; exit 7'] }
+           unchecked: { image: app, command: [/sh, -c, 'sleep inf'], healthcheck: { test: [CMD, /absent] } }",
+    );
+    let spec = r#"{
+      compose = ./compose.yaml;
+      defaults.image.from = ./layout;
+      cases.recovers = ''late.wait_for_file("/up"); late.succeed("sleep 1")'';
+      cases.loops = ''looping.succeed("sleep 1")'';
+      cases.unchecked = ''unchecked.wait_for_job("main")'';
+    }"#;
+    project.write("default.nix", spec).fetch();
+    let run = project.store(&[&RUN_TEST[..], &["-j", "3"]].concat()).fails(
+        1,
+        &[
+            "looping: the image's entrypoint has failed",
+            "times in a row, last with status 7",
+            "its ready check cannot run",
+        ],
+    );
+    assert!(run.stderr.contains("late: waiting to see whether"), "{}", run.stderr);
+    assert!(!run.stderr.contains("/recovers failed"), "{}", run.stderr);
 }
 
 #[test]

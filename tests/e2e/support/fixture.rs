@@ -110,6 +110,18 @@ impl Project {
         self.with_mirror(&[&["build", "--no-link", "-E", inputs], flags].concat());
     }
 
+    /// Creates a partial copy of the mirror that has the packages of this project's lock file, and returns
+    /// its directory. Call [`Self::fetch`] first.
+    pub(crate) fn copy_mirror(&self) -> PathBuf {
+        let copy = Fixture {
+            store_directory: self.store_directory.clone(),
+            lock: self.path("store.lock"),
+            mirror: self.home().join("mirror"),
+        };
+        copy.copy_mirror();
+        copy.mirror
+    }
+
     /// Runs `store` in the host's environment, so that it can download from the host's mirror. The
     /// command must succeed.
     pub(crate) fn with_mirror(&self, args: &[&str]) {

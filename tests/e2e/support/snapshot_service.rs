@@ -89,8 +89,13 @@ impl SnapshotService {
 
     /// Imports the copy of Debian's real archives that all tests share.
     pub(crate) fn import_fixture(&self) {
+        self.import_mirror(&fixture().mirror);
+    }
+
+    /// Imports each archive in a copy of a mirror.
+    pub(crate) fn import_mirror(&self, mirror: &Path) {
         for archive in ["debian", "debian-security"] {
-            let directory = fixture().mirror.join(archive);
+            let directory = mirror.join(archive);
             if directory.exists() {
                 self.import(&directory);
             }

@@ -12,12 +12,13 @@ use store_agent::{Event, receive, send};
 pub type Target = fn(&[u8]) -> bool;
 
 /// Every fuzz target, with its name.
-pub const TARGETS: [(&str, Target); 21] = [
+pub const TARGETS: [(&str, Target); 23] = [
     ("agent", agent),
     ("apt", store_packages::fuzzing::apt),
     ("archive", store_builder::fuzzing::archive),
     ("c-marks", store_suite::fuzzing::marks),
     ("cache-document", store_remote::fuzzing::cache_document),
+    ("compose", compose),
     ("control", store_packages::fuzzing::control),
     ("counters", store_coverage::fuzzing::counters),
     ("deb", store_packages::fuzzing::deb),
@@ -25,6 +26,7 @@ pub const TARGETS: [(&str, Target); 21] = [
     ("export", store_core::fuzzing::export),
     ("exporter", store_fuse::fuzz_request),
     ("frames", store_machine::fuzz_frames),
+    ("image-layer", store_packages::fuzzing::image_layer),
     ("kernel", store_vmimage::fuzz_kernel),
     ("language", language::syntax),
     ("lock", store_packages::fuzzing::lock),
@@ -35,6 +37,21 @@ pub const TARGETS: [(&str, Target); 21] = [
     ("strings", language::strings),
     ("watch", watch::plan),
 ];
+
+/// Loads a Compose file that has no other files beside it.
+fn compose(bytes: &[u8]) -> bool {
+    let directory = tempfile::tempdir().expect("a temporary directory can be created");
+    let file = directory.path().join("compose.yaml");
+    std::fs::write(&file, bytes).expect("the temporary directory is writable");
+    let request = store_compose::Request {
+        files: vec![file],
+        find_override: false,
+        profiles: Vec::new(),
+        environment: [].into(),
+        process_variable: &|_| None,
+    };
+    store_compose::load(&request).is_ok()
+}
 
 /// Decodes an event from the agent, which is the program that serves the host's requests inside a
 /// virtual machine. Checks that it survives a round trip.

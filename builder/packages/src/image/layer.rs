@@ -364,3 +364,18 @@ fn find_capability(headers: &[u8]) -> Option<BString> {
     let record_end = record_start.checked_add(length)?.checked_sub(1)?;
     Some(headers.get(key_start + CAPABILITY_KEY.len()..record_end)?.into())
 }
+
+/// For fuzzing: applies the tar archive `bytes` to an empty root file system, and then to the result.
+#[cfg(feature = "fuzzing")]
+pub(crate) fn apply_twice(store: &store_core::Store, bytes: &[u8]) -> Result<()> {
+    let mut layer = NewLayer::new(None, RootfsEntries::new(), store.scratch()?);
+    for _ in 0..2 {
+        layer.apply_stored(
+            Read::take(bytes, bytes.len() as u64),
+            None,
+            &Sha256::of(bytes),
+            || Ok(()),
+        )?;
+    }
+    Ok(())
+}

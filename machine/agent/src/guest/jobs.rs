@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Pid;
-use store_agent::{Event, Job, Restart};
+use store_agent::{AfterExit, Event, Job, Restart};
 
 use crate::children::Child;
 use crate::execute::forward_output;
@@ -175,7 +175,6 @@ impl Jobs {
         let mut running = Some(first);
         while let Some(current) = running {
             let status = forward_until_exit(agent, name, current);
-            agent.host.send(&Event::JobEnded { job: name.to_owned(), status });
             let restarts = self.update(name, |supervised| {
                 let mut restart = supervised.job.restart;
                 if let Some(entrypoint) = &supervised.job.entrypoint {
@@ -186,7 +185,15 @@ impl Jobs {
                 }
                 supervised.restart_count = supervised.restart_count.saturating_add(1);
                 supervised.state = state_after_exit(restart, supervised.should_run, status);
-                supervised.state == JobState::Restarting
+                let after_exit = match supervised.state {
+                    JobState::Restarting => AfterExit::Restarts,
+                    JobState::Stopped => AfterExit::WasStopped,
+                    _ => AfterExit::StaysDown,
+                };
+                // This is sent under the lock, so that the host gets it before the reply to any request
+                // that has waited for the job's end.
+                agent.host.send(&Event::JobEnded { job: name.to_owned(), status, after_exit });
+                after_exit == AfterExit::Restarts
             });
             if !restarts {
                 return;
