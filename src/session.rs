@@ -51,6 +51,8 @@ pub(crate) struct Session {
     /// Whether to leave `store.lock` unchanged. The versions of new packages are then kept only in
     /// memory.
     pub keep_lock_file: bool,
+    /// Runs the command of `store run --vm`.
+    pub guest_runner: Option<store_run::GuestRunner>,
     store: OnceCell<Arc<Store>>,
     debian: OnceCell<Arc<PackageSources>>,
     substituters: OnceCell<Option<Substituters>>,
@@ -75,6 +77,7 @@ impl Session {
             backend: None,
             cluster: ClusterFlags::default(),
             keep_lock_file: false,
+            guest_runner: None,
             store: OnceCell::new(),
             debian: OnceCell::new(),
             substituters: OnceCell::new(),
@@ -141,6 +144,12 @@ impl Session {
         };
         let harness = store_driver::MachineHarness::new(store.clone(), settings.clone());
         builder.add_builtin("converge", ConvergeBuiltin { harness, rerun: settings.rerun });
+        if let Some(runner) = &self.guest_runner {
+            runner.register(
+                &mut builder,
+                store_driver::MachineHarness::new(store.clone(), settings.clone()),
+            );
+        }
         store_driver::register_builtins(&mut builder, store.clone(), settings, selection);
         if let Some(substituters) = self.substituters()? {
             builder.set_substituter(substituters.clone());

@@ -15,13 +15,30 @@ use store_core::{
 };
 use store_sandbox::{Mount, Sandbox, SandboxRootfs};
 
-use crate::{BuildJob, materialise, read_passwd, run_logged};
+use crate::{BuildJob, materialise, mount_passwd, run_logged};
 
 /// The working directory of a build, inside its sandbox.
 const BUILD_DIRECTORY: &str = "/build";
 /// The user and group that a build runs as. They are the same as in Nix's sandbox.
 const BUILD_UID: u32 = 1000;
 const BUILD_GID: u32 = 100;
+/// What common programs print when they cannot look up a host name, or have no route. A build that has
+/// tried to reach the network shows that only in its log.
+const NO_NETWORK_MESSAGES: [&str; 10] = [
+    "Temporary failure in name resolution",
+    "Temporary failure resolving",
+    "Name or service not known",
+    "ould not resolve host",
+    "unable to resolve host",
+    "etwork is unreachable",
+    "EAI_AGAIN",
+    "ENETUNREACH",
+    "dial tcp: lookup",
+    "UnknownHostException",
+];
+const NO_NETWORK_HINT: &str = "builds have no network. To get the dependencies in a project's lock file, build it with \
+    pkgs.rustPlatform.buildRustPackage, pkgs.buildNpmPackage, pkgs.buildGoModule or pkgs.pythonEnv. To get any other \
+    file, use pkgs.fetchurl";
 
 type EnvironmentVariables = BTreeMap<BString, BString>;
 
@@ -30,8 +47,9 @@ type EnvironmentVariables = BTreeMap<BString, BString>;
 pub(crate) struct BuildSandbox {
     /// The host directory that holds the root file system.
     rootfs: PathBuf,
-    /// The contents of `/etc/passwd`: the root file system's users, and the build user.
-    passwd: Vec<u8>,
+    /// The mounts besides the build's directories and inputs: `/etc/passwd` with the build user, and the
+    /// settings of a download.
+    extra_mounts: Vec<(PathBuf, Mount)>,
     /// The host directory that is mounted at `/build`.
     pub build_directory: ScratchDirectory,
     /// The host directory that is mounted at `/nix/store`, and in which the outputs are created.
@@ -39,7 +57,8 @@ pub(crate) struct BuildSandbox {
     /// Each store object that the build can see, with its location on the host.
     inputs: Vec<(StorePath, PathBuf)>,
     environment: EnvironmentVariables,
-    /// Only a fixed-output derivation gets the host's network, since its hash pins what it downloads.
+    /// Only two kinds of build get the host's network. A fixed-output derivation has a hash that pins what it
+    /// downloads. The download of a project's dependencies is pinned by the project's lock file.
     pub has_network: bool,
 }
 
@@ -52,26 +71,35 @@ impl BuildSandbox {
     ) -> Result<Self> {
         let rootfs = materialise(job.store, rootfs)?;
         let build_directory = job.store.scratch()?;
-        let has_network = job
+        let is_fixed_output = job
             .derivation
             .outputs
             .values()
             .any(|output| matches!(output, DerivationOutput::Fixed(_)));
         let mut environment = build_environment(job, build_directory.path())?;
-        if has_network {
+        if is_fixed_output {
             for name in attribute_words(job, "impureEnvVars") {
                 if let Some(value) = std::env::var_os(OsStr::from_bytes(name)) {
                     environment.insert(name.into(), value.into_vec().into());
                 }
             }
         }
-        let mut passwd = read_passwd(&rootfs)?;
-        passwd.extend(
-            format!("nixbld:x:{BUILD_UID}:{BUILD_GID}:Builder:{BUILD_DIRECTORY}:/bin/sh\n").bytes(),
-        );
+        let user = format!("nixbld:x:{BUILD_UID}:{BUILD_GID}:Builder:{BUILD_DIRECTORY}:/bin/sh");
+        let mut extra_mounts = Vec::new();
+        if let Some(passwd) = mount_passwd(&rootfs, &user)? {
+            extra_mounts.push(("/etc/passwd".into(), passwd));
+        }
+        let access = job.builder.packages.download_access(&job.derivation)?;
+        let has_network = is_fixed_output || access.is_some();
+        if let Some(access) = access {
+            environment.extend(
+                access.variables.into_iter().map(|(name, value)| (name.into(), value.into())),
+            );
+            extra_mounts.extend(access.mounts);
+        }
         Ok(Self {
             rootfs,
-            passwd,
+            extra_mounts,
             build_directory,
             output_directory: job.output_directory.path().into(),
             inputs: closure
@@ -87,7 +115,16 @@ impl BuildSandbox {
     pub(crate) fn build(&self, job: &BuildJob<'_>) -> Result<()> {
         let mut sandbox = self.command(OsStr::from_bytes(&job.derivation.builder));
         sandbox.args(job.derivation.args.iter().map(|argument| OsStr::from_bytes(argument)));
-        run_logged(job, sandbox)
+        run_logged(job, sandbox).map_err(|error| {
+            let has_tried_network =
+                NO_NETWORK_MESSAGES.iter().any(|text| error.message.contains(text));
+            if self.has_network || !has_tried_network {
+                return error;
+            }
+            let old_hint =
+                error.hint.as_ref().map_or(String::new(), |hint| format!("\nhint: {hint}"));
+            error.hint(format!("{NO_NETWORK_HINT}{old_hint}"))
+        })
     }
 
     /// Describes a sandbox that runs `program` with this build's files and environment.
@@ -95,10 +132,12 @@ impl BuildSandbox {
         let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(self.rootfs.clone()), program);
         sandbox
             .user(BUILD_UID, BUILD_GID)
-            .mount("/etc/passwd", Mount::Text(self.passwd.clone()))
             .mount(BUILD_DIRECTORY, Mount::Writable(self.build_directory.path().into()))
             .mount(STORE_DIR, Mount::Writable(self.output_directory.clone()))
             .current_dir(BUILD_DIRECTORY);
+        for (inside, mount) in &self.extra_mounts {
+            sandbox.mount(inside, mount.clone());
+        }
         // An earlier command in this sandbox may have left a symbolic link where a mount point was.
         self.remove_mount_points();
         for (input, host_path) in &self.inputs {

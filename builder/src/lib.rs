@@ -49,10 +49,12 @@ pub use fetch::{FetchSettings, FetchUrl, Fetcher, GitCheckout, GitFetchOptions, 
 pub use job::BuildJob;
 pub use log::{error_kind_in_log, log_tail, run_logged};
 pub use materialise::{
-    host_mode, lost_attributes, materialise, materialise_with_owner, read_passwd, write_rootfs,
+    host_mode, lost_attributes, materialise, materialise_with_owner, mount_passwd, write_rootfs,
 };
 pub use options::{BuildLimits, RealiseOptions};
-pub use package_provider::{BuildRootfs, GeneratedDerivation, PackageProvider, PackageResolver};
+pub use package_provider::{
+    BuildRootfs, DownloadAccess, GeneratedDerivation, PackageProvider, PackageResolver,
+};
 use parking_lot::Mutex;
 pub use progress::{Activity, Progress, ProgressTask, format_size};
 pub use ready::Verdict;

@@ -15,6 +15,7 @@ use store_core::{
     CacheEntry, Context, EntryKind, Error, FileAttributes, Result, Rootfs, RootfsLayer, Store,
     StorePath, files,
 };
+use store_sandbox::Mount;
 
 /// Caches the result of [`lost_attributes`] by the NAR hash of the root file system.
 struct LostAttributes;
@@ -101,16 +102,18 @@ pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString,
     Ok(lost)
 }
 
-/// Returns the contents of `/etc/passwd` in the root file system that is materialised at `directory`.
-pub fn read_passwd(directory: &Path) -> Result<Vec<u8>> {
+/// Returns the mount that adds `line` to `/etc/passwd` of the root file system that is materialised at
+/// `directory`. Returns `None` if there is no such file, as in some container images.
+pub fn mount_passwd(directory: &Path, line: &str) -> Result<Option<Mount>> {
     let file = directory.canonicalize().path_context("read", directory)?.join("etc/passwd");
+    let Ok(canonical) = file.canonicalize() else { return Ok(None) };
     // A package can make part of that path a symbolic link, which would lead to the host's files.
-    if !file.canonicalize().is_ok_and(|canonical| canonical == file) {
-        return Err(Error::failure(
-            "a package has removed /etc/passwd, or replaced it with a symbolic link",
-        ));
+    if canonical != file {
+        return Err(Error::failure("a package has replaced /etc/passwd with a symbolic link"));
     }
-    fs::read(&file).path_context("read", &file)
+    let mut text = fs::read(&file).path_context("read", &file)?;
+    text.extend(line.bytes().chain([b'\n']));
+    Ok(Some(Mount::Text(text)))
 }
 
 /// Copies the files of `rootfs` into the new directory `target`.

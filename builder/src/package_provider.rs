@@ -7,8 +7,10 @@
 //! has the implementation.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use store_core::{Derivation, Result, StorePath};
+use store_sandbox::Mount;
 
 /// The package sources of a builder, together with the lock file that pins their packages.
 pub trait PackageProvider: Send + Sync {
@@ -32,6 +34,20 @@ pub trait PackageProvider: Send + Sync {
     /// Returns the version of each package in the root file system at `rootfs`. Returns `None` if that
     /// object is not a root file system, or if its derivations have been garbage-collected.
     fn installed_versions(&self, rootfs: &StorePath) -> Option<BTreeMap<String, String>>;
+
+    /// If `derivation` runs a package manager to download a project's dependencies, returns the user's
+    /// settings and credentials for that package manager. Such a build also gets the host's network.
+    fn download_access(&self, _derivation: &Derivation) -> Result<Option<DownloadAccess>> {
+        Ok(None)
+    }
+}
+
+/// What a download's sandbox gets from the host. None of it is part of a cache key, or enters the store.
+#[derive(Default)]
+pub struct DownloadAccess {
+    pub variables: BTreeMap<String, String>,
+    /// Pairs of a path inside the sandbox and what to mount there.
+    pub mounts: Vec<(PathBuf, Mount)>,
 }
 
 /// Generates the derivations that provide packages, adds them to the store, and pins new packages.

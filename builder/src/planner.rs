@@ -272,10 +272,14 @@ impl<'a> Planner<'a> {
                 NextAction::Wait { inputs: vec![replacement.path], will_run: false }
             });
         }
-        let rootfs = match builder.builtin(&resolved)? {
-            Some(_) => None,
-            None => Some(self.add_rootfs(&mut resolved)?),
-        };
+        let mut rootfs = None;
+        let mut rootfs_path = None;
+        if builder.builtin(&resolved)?.is_none() {
+            rootfs_path = own_rootfs(&resolved)?;
+            if rootfs_path.is_none() {
+                rootfs_path = Some(rootfs.insert(self.add_rootfs(&mut resolved)?).output.clone());
+            }
+        }
         if goal == PlanGoal::Pin {
             return Ok(NextAction::Pinned);
         }
@@ -293,7 +297,7 @@ impl<'a> Planner<'a> {
             path: path.clone(),
             resolved,
             cache_key,
-            rootfs: rootfs.as_ref().map(|rootfs| rootfs.output.clone()),
+            rootfs: rootfs_path,
             task,
             origin,
             cached_outputs: None,
@@ -396,5 +400,15 @@ impl<'a> Planner<'a> {
             resolved.env.insert(attribute.into(), rootfs.derivation.output.to_string().into());
         }
         Ok(rootfs.derivation)
+    }
+}
+
+/// Returns the root file system that a derivation has chosen itself, such as that of a container image. The
+/// attribute `__buildRootfs` names it, and it has to be one of the derivation's inputs.
+fn own_rootfs(resolved: &Derivation) -> Result<Option<StorePath>> {
+    let Some(text) = resolved.variable("__buildRootfs") else { return Ok(None) };
+    match String::from_utf8_lossy(text).parse() {
+        Ok(path) if resolved.input_sources.contains(&path) => Ok(Some(path)),
+        _ => Err(Error::input("its attribute __buildRootfs is not one of its inputs")),
     }
 }

@@ -9,13 +9,15 @@
 //! | `package` | The package's name |
 //! | `names` | A line for each source file, with three fields between tabs: its path in the notes, its path under `sources`, and its name in reports |
 //! | `sources/…` | The source files |
-//! | `units/…` | The compilers' notes, and an empty `NAME.unstarted` for each Go program that wrote no notes |
+//! | `units/…` | The compilers' notes, and an empty `NAME.unstarted` for each Go program that wrote no notes. A tracefile `NAME.lcov` lists the source files that are measured with tracefiles |
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read};
 
 use crate::paths::normalise;
 
+/// The first bytes of an archive, which are those of gzip.
+pub(crate) const MAGIC: &[u8] = b"\x1f\x8b";
 /// An archive is decompressed up to this size.
 const MAX_ARCHIVE_SIZE: u64 = 4 << 30;
 /// The directories in which a build in the store has its own files.

@@ -21,8 +21,10 @@ use serde::{Deserialize, Serialize};
 use store_core::{Context, Error, Result, files};
 
 use crate::merge::{self, TestSamples};
-use crate::model::CoverageModel;
-use crate::{CounterSample, CoverageSummary, ExternalProgram, MeasuredTest, go, render};
+use crate::model::{CoverageModel, RecordsByFile};
+use crate::{
+    CounterSample, CoverageSummary, ExternalProgram, MeasuredTest, archive, go, render, tracefile,
+};
 
 const INDEX_FILE: &str = "data/index.json";
 const ARCHIVE_DIRECTORY: &str = "data/notes";
@@ -54,6 +56,12 @@ impl CoverageBundle {
         Ok(Self { directory: directory.to_owned(), index })
     }
 
+    /// Renames the report's directory.
+    pub fn move_to(self, directory: &Path) -> Result<Self> {
+        fs::rename(&self.directory, directory).path_context("create", directory)?;
+        Ok(Self { directory: directory.to_owned(), ..self })
+    }
+
     /// Whether `directory` holds a coverage report.
     pub fn exists_in(directory: &Path) -> bool {
         directory.join(INDEX_FILE).is_file()
@@ -77,11 +85,25 @@ impl CoverageBundle {
         if programs.is_empty() {
             return Ok(());
         }
-        let go_metadata = self.collect_go_metadata();
+        let go_metadata = self.collect_files(go::METADATA_MAGIC);
         for program in programs {
             self.add_archive(&program.build_archive(&go_metadata)?)?;
         }
         Ok(())
+    }
+
+    /// Adds the sources of the [imported tracefiles](crate::ImportedTracefile) in the samples. Call this after
+    /// adding the tests.
+    pub fn add_imported_sources(&mut self) -> Result<()> {
+        for bytes in self.collect_files(archive::MAGIC) {
+            self.add_archive(&bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the bundle has no code to report on.
+    pub fn is_empty(&self) -> bool {
+        self.index.archives.is_empty()
     }
 
     /// Adds a test, and copies each of its samples from the first of `sample_directories` that has it.
@@ -139,16 +161,20 @@ impl CoverageBundle {
         Ok(())
     }
 
+    /// Completes the inputs, so that [`Self::add_report`] can read them, but creates no report.
+    pub fn write_index(&self) -> Result<()> {
+        let path = self.directory.join(INDEX_FILE);
+        let json = serde_json::to_vec(&self.index).expect("the index is plain data");
+        fs::write(&path, json).path_context("write", &path)
+    }
+
     /// Adds up the counters, writes all files of the report, and returns its figures.
     pub fn write_report(self) -> Result<CoverageSummary> {
+        self.write_index()?;
         let Self { directory, index } = &self;
-        let index_path = directory.join(INDEX_FILE);
-        let json = serde_json::to_vec(index).expect("the index is plain data");
-        fs::write(&index_path, json).path_context("write", &index_path)?;
-
         let archives: Vec<_> =
             index.archives.iter().map(|name| archive_path(directory, name)).collect();
-        let model = CoverageModel::load(&archives);
+        let model = CoverageModel::load(&archives, || self.collect_trace_records());
         let merged =
             merge::merge_samples(&model, &self.test_samples(), |scope, hits, counters| {
                 render::write_scope(directory, &model, scope, hits, counters)
@@ -168,17 +194,29 @@ impl CoverageBundle {
             .collect()
     }
 
-    /// Returns the contents of the Go metadata files in all samples.
-    fn collect_go_metadata(&self) -> BTreeSet<Vec<u8>> {
-        let mut metadata = BTreeSet::new();
-        for TestSamples { test, directory } in self.test_samples() {
-            for name in test.sample_file_names() {
-                let Ok(sample) = CounterSample::read(&directory.join(name)) else { continue };
-                let contents = sample.files.into_iter().map(|file| file.bytes);
-                metadata.extend(contents.filter(|bytes| bytes.starts_with(go::METADATA_MAGIC)));
-            }
+    /// Returns the distinct files in all samples that start with `magic`.
+    fn collect_files(&self, magic: &[u8]) -> BTreeSet<Vec<u8>> {
+        self.sample_contents().filter(|bytes| bytes.starts_with(magic)).collect()
+    }
+
+    fn collect_trace_records(&self) -> RecordsByFile {
+        let mut records = RecordsByFile::new();
+        // The warning about a damaged tracefile comes when the counts are added up.
+        for record in
+            self.sample_contents().flat_map(|bytes| tracefile::parse(&bytes).unwrap_or_default())
+        {
+            records.entry(record.files[0].clone()).or_default().insert(record.unit_id(), record);
         }
-        metadata
+        records
+    }
+
+    /// Returns the contents of each counter file in all samples.
+    fn sample_contents(&self) -> impl Iterator<Item = Vec<u8>> {
+        let paths = self.test_samples().into_iter().flat_map(|TestSamples { test, directory }| {
+            test.sample_file_names().map(move |name| directory.join(name))
+        });
+        let samples = paths.filter_map(|path| CounterSample::read(&path).ok());
+        samples.flat_map(|sample| sample.files).map(|file| file.bytes)
     }
 }
 

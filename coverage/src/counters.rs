@@ -3,7 +3,7 @@
 //! A unit is a gcc translation unit, or a whole LLVM or Go program. Its *notes* are the compiler's
 //! description of what each of its counters stands for.
 //!
-//! A counter file has the format of gcc, LLVM or Go, or a format of our own. A program that was
+//! A counter file has the format of gcc, LLVM, Go or lcov, or a format of our own. A program that was
 //! built in the store maps a file in our format into memory, and keeps its counters there. Our
 //! format has this record for each unit:
 //!
@@ -22,7 +22,7 @@ use crate::gcov::{self, FunctionIdentity, GcdaFile};
 use crate::go::{self, GoCounters, GoMetadata};
 use crate::reader::{ByteReader, DAMAGED};
 use crate::unit::{CoverageUnit, UnitNotes};
-use crate::{CounterFile, ParseResult, llvm};
+use crate::{CounterFile, ParseResult, archive, llvm, tracefile};
 
 const STORE_MAGIC: &[u8; 15] = b"store-counters:";
 const UNKNOWN_UNIT: &str = "it is not from any program that is being measured";
@@ -96,6 +96,12 @@ impl<'a> CounterDecoder<'a> {
             // Go writes its notes beside its counters. They hold no counts.
             GoMetadata::parse(bytes)?;
             Ok(Vec::new())
+        } else if tracefile::is_tracefile(bytes) {
+            let records = tracefile::parse(bytes)?.into_iter();
+            records.map(|record| self.match_by_id(&record.unit_id(), record.counts)).collect()
+        } else if bytes.starts_with(archive::MAGIC) {
+            // The sources of an imported tracefile are kept beside its counts.
+            Ok(Vec::new())
         } else if bytes.is_empty() {
             Err("it is empty")
         } else {
@@ -126,7 +132,8 @@ impl<'a> CounterDecoder<'a> {
         let counters = match &self.units[unit].notes {
             UnitNotes::Gcov(notes) => notes.reorder_from_memory(&counters).ok_or(MISMATCH)?,
             UnitNotes::Llvm(mapping) if mapping.counter_count == counters.len() => counters,
-            UnitNotes::Llvm(_) | UnitNotes::Go(_) => return Err(MISMATCH),
+            UnitNotes::Trace(record) if record.counts.len() == counters.len() => counters,
+            UnitNotes::Trace(_) | UnitNotes::Llvm(_) | UnitNotes::Go(_) => return Err(MISMATCH),
         };
         Ok(DecodedCounters { unit, counters })
     }

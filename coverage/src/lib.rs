@@ -1,10 +1,11 @@
-//! Turns the counters of programs that gcc, LLVM or Go has instrumented into coverage reports.
+//! Turns the counters of programs that gcc, LLVM or Go has instrumented, and lcov's tracefiles, into
+//! coverage reports.
 //!
 //! The crate uses these terms throughout:
 //!
 //! | Term | Meaning |
 //! |---|---|
-//! | unit | Code with one array of counters: a gcc translation unit, or a whole LLVM or Go program |
+//! | unit | Code with one array of counters: a gcc translation unit, a whole LLVM or Go program, or one file in a tracefile |
 //! | notes | The compiler's description of what a unit's counters stand for, such as a `.gcno` file |
 //! | archive | The notes and the source files of one package |
 //! | step | One piece of a test's Python |
@@ -39,6 +40,7 @@ mod sample;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod tracefile;
 mod unit;
 
 pub use bundle::CoverageBundle;
@@ -48,6 +50,7 @@ pub use goals::{GcovGoalKind, GcovGoals};
 pub use point_set::{PointSet, remove_redundant_sets, small_cover};
 pub use sample::{CounterFile, CounterSample, MeasuredCase, MeasuredTest};
 pub use summary::{CoverageFigures, CoverageSummary, HitCount};
+pub use tracefile::{ImportedSource, ImportedTracefile};
 
 /// The directory of a test's result that holds its coverage report.
 pub const COVERAGE_DIRECTORY: &str = "coverage";

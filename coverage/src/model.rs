@@ -7,7 +7,7 @@
 //! Several units may count the same point, as when several C files include one header. The model
 //! gives such a point one number, and adds up the units' counts.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -18,6 +18,7 @@ use crate::archive::PackageArchive;
 use crate::exclusions::Exclusions;
 use crate::paths::normalise;
 use crate::point::Point;
+use crate::tracefile::{self, TraceRecord};
 use crate::unit::CoverageUnit;
 
 /// The number for a point that the report leaves out.
@@ -63,9 +64,18 @@ pub(crate) struct MeasuredSource {
 /// Maps the index of a unit to its counters.
 pub(crate) type CountersByUnit = HashMap<usize, Vec<i64>>;
 
+/// The distinct records of tracefiles, by the path of their source file and then by their unit ID.
+pub(crate) type RecordsByFile = HashMap<String, BTreeMap<String, TraceRecord>>;
+
 impl CoverageModel {
     /// Reads the archives. A damaged archive or unit is left out with a warning.
-    pub(crate) fn load(archive_paths: &[PathBuf]) -> Self {
+    ///
+    /// A tracefile brings its own notes, so if any package is measured with tracefiles, this calls
+    /// `collect_records` for the records that the tests have collected.
+    pub(crate) fn load(
+        archive_paths: &[PathBuf],
+        collect_records: impl FnOnce() -> RecordsByFile,
+    ) -> Self {
         let read = |path: &PathBuf| File::open(path).and_then(PackageArchive::read);
         let results: Vec<_> = archive_paths.par_iter().map(read).collect();
         let mut builder = ModelBuilder::default();
@@ -82,6 +92,10 @@ impl CoverageModel {
             }
         }
         archives.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut note_names = archives.iter().flat_map(|archive| archive.note_files.keys());
+        if note_names.any(|name| name.ends_with(tracefile::NOTES_EXTENSION)) {
+            builder.collected_records = collect_records();
+        }
         for archive in archives {
             builder.add_package(archive);
         }
@@ -138,6 +152,7 @@ struct ModelBuilder {
     /// For each file of each unit, its index in `sources`, or `None` if the file is not measured.
     sources_by_unit: Vec<Vec<Option<usize>>>,
     unit_ids: HashSet<String>,
+    collected_records: RecordsByFile,
 }
 
 /// Records that a unit counts a point.
@@ -159,22 +174,54 @@ impl ModelBuilder {
         let parsed: Vec<_> =
             note_files.par_iter().map(|(name, _)| CoverageUnit::parse(name, &note_files)).collect();
         for ((name, bytes), unit) in note_files.into_iter().zip(parsed) {
-            let unit = match unit {
-                Ok(Some(unit)) => unit,
-                Ok(None) => continue,
-                Err(reason) => {
-                    let warning = format!("{}: {name} is left out: {reason}", archive.name);
-                    self.model.unmeasured.push(warning);
-                    continue;
-                }
+            let added = if name.ends_with(tracefile::NOTES_EXTENSION) {
+                self.add_tracefile_notes(&archive, &bytes)
+            } else {
+                let gcno_file = name.ends_with(".gcno").then_some(bytes);
+                unit.map(|unit| {
+                    if let Some(unit) = unit {
+                        self.add_unit(&archive, unit, gcno_file);
+                    }
+                })
             };
-            // The sources belong to this package even if an earlier package has the same unit.
-            let sources = unit.files().iter().map(|path| self.add_source(&archive, path)).collect();
-            if self.unit_ids.insert(unit.id.clone()) {
-                self.sources_by_unit.push(sources);
-                self.model.gcno_files.push(name.ends_with(".gcno").then_some(bytes));
-                self.model.units.push(unit);
+            if let Err(reason) = added {
+                self.model
+                    .unmeasured
+                    .push(format!("{}: {name} is left out: {reason}", archive.name));
             }
+        }
+    }
+
+    /// Adds the records of a tracefile among a package's notes, and the collected records of the same source files.
+    fn add_tracefile_notes(
+        &mut self,
+        archive: &PackageArchive,
+        bytes: &[u8],
+    ) -> crate::ParseResult<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        for record in tracefile::parse(bytes)? {
+            let collected = self.collected_records.remove(&record.files[0]).unwrap_or_default();
+            for record in collected.into_values().chain([record]) {
+                self.add_unit(archive, CoverageUnit::from_trace(record), None);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_unit(
+        &mut self,
+        archive: &PackageArchive,
+        unit: CoverageUnit,
+        gcno_file: Option<Vec<u8>>,
+    ) {
+        // The sources belong to this package even if an earlier package has the same unit.
+        let sources = unit.files().iter().map(|path| self.add_source(&archive, path)).collect();
+        if self.unit_ids.insert(unit.id.clone()) {
+            self.sources_by_unit.push(sources);
+            self.model.gcno_files.push(gcno_file);
+            self.model.units.push(unit);
         }
     }
 

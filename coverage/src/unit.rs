@@ -1,4 +1,4 @@
-//! One interface to the notes of gcc, LLVM and Go.
+//! One interface to the notes of gcc, LLVM and Go, and to the records of tracefiles.
 //!
 //! A unit is code that has one array of counters: a translation unit for gcc, and a whole program for
 //! LLVM and Go. Its notes are the compiler's description of what those counters stand for.
@@ -11,6 +11,7 @@ use crate::go::GoMetadata;
 use crate::llvm::{CoverageSections, LlvmMapping};
 use crate::point::PointVisitor;
 use crate::reader::DAMAGED;
+use crate::tracefile::TraceRecord;
 
 /// A piece of instrumented code, with its parsed notes.
 pub(crate) struct CoverageUnit {
@@ -23,6 +24,7 @@ pub(crate) enum UnitNotes {
     Gcov(GcovNotes),
     Llvm(LlvmMapping),
     Go(GoMetadata),
+    Trace(TraceRecord),
 }
 
 impl CoverageUnit {
@@ -55,6 +57,10 @@ impl CoverageUnit {
         Ok(Some(unit))
     }
 
+    pub(crate) fn from_trace(record: TraceRecord) -> Self {
+        Self { id: record.unit_id(), notes: UnitNotes::Trace(record) }
+    }
+
     fn from_llvm(sections: &CoverageSections) -> ParseResult<Self> {
         Ok(Self { id: sections.id(), notes: UnitNotes::Llvm(LlvmMapping::parse(sections)?) })
     }
@@ -65,6 +71,7 @@ impl CoverageUnit {
             UnitNotes::Gcov(notes) => &notes.files,
             UnitNotes::Llvm(mapping) => &mapping.files,
             UnitNotes::Go(metadata) => &metadata.files,
+            UnitNotes::Trace(record) => &record.files,
         }
     }
 
@@ -73,6 +80,7 @@ impl CoverageUnit {
             UnitNotes::Gcov(notes) => notes.counter_count,
             UnitNotes::Llvm(mapping) => mapping.counter_count,
             UnitNotes::Go(metadata) => metadata.counter_count,
+            UnitNotes::Trace(record) => record.counts.len(),
         }
     }
 
@@ -85,6 +93,7 @@ impl CoverageUnit {
             UnitNotes::Gcov(notes) => notes.visit_points(counters, visitor),
             UnitNotes::Llvm(mapping) => mapping.visit_points(counters, visitor),
             UnitNotes::Go(metadata) => metadata.visit_points(counters, visitor),
+            UnitNotes::Trace(record) => record.visit_points(counters, visitor),
         }
     }
 }

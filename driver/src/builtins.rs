@@ -17,7 +17,7 @@ use crate::backends::Backends;
 use crate::binaries::MachineBinaries;
 use crate::case_tree::CaseTree;
 use crate::context::TestContext;
-use crate::coverage::TestInstrumentation;
+use crate::instrumentation::TestInstrumentation;
 use crate::report::TestReport;
 use crate::settings::{TestSelection, TestSettings};
 use crate::stopwatch::Stopwatch;

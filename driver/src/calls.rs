@@ -8,6 +8,7 @@ mod commands;
 mod devices;
 mod event_waits;
 mod faults;
+mod lcov;
 mod machine_call;
 mod not_run;
 mod power;
@@ -95,6 +96,7 @@ fn run_action(call: &MachineCall<'_>, action: MachineAction) -> CallResult {
         Action::Terminal { command, rows, columns } => {
             streams::terminal(call, command, rows, columns)
         }
+        Action::ImportLcov { path, source } => lcov::import(call, &path, source.as_deref()),
         Action::ImportJunit { path } => commands::import_junit(call, &path),
 
         Action::WaitForOpenPort { address, port } => {

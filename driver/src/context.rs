@@ -21,7 +21,7 @@ use crate::backends::Backends;
 use crate::binaries::MachineBinaries;
 use crate::capacity::{self, BranchPermit, ForkHistory, MemoryForecast};
 use crate::case_tree::{CaseTree, SETUP_STEP};
-use crate::coverage::TestInstrumentation;
+use crate::instrumentation::TestInstrumentation;
 use crate::settings::{LineLocator, TestSettings};
 use crate::stopwatch::Stopwatch;
 

@@ -10,12 +10,12 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 use store_builder::Verdict;
 use store_core::{Context, Result, files};
-use store_vmimage::Snapshot;
+use store_vmimage::{CacheKey, Snapshot};
 
 use crate::accept::next_connection;
 use crate::case_tree::SETUP_CASE;
@@ -27,7 +27,7 @@ use crate::protocol::ScriptMode;
 use crate::report::ScriptFailure;
 use crate::script::IdleScript;
 use crate::settings::ForkServerSettings;
-use crate::{case_runner, flakiness, server};
+use crate::{case_runner, coverage, flakiness, server};
 
 /// A write to a client is given up if the client reads nothing for this long.
 const CLIENT_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -111,7 +111,11 @@ fn serve_client(
     let end =
         server::serve(&network, socket, ScriptMode::Fork, description, &mut |_| Ok(Value::Null));
     let failure = end.into_error().map(|error| diagnosis::diagnose(&network, &error));
+    // The forks of several servers may go into one coverage report, so the step's name has to be unique.
+    let step = CacheKey::default().with(&(directory, SystemTime::now())).short_hex();
+    reporting::save_counters(&network, &step)?;
     network.stop()?;
+    coverage::write_fork_data(context, directory, network.fork_name.get().unwrap_or(&label), step)?;
 
     let mut report = reporting::report(&network);
     report.name = label;

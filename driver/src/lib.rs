@@ -39,6 +39,7 @@ mod coverage;
 mod deadline;
 mod flakiness;
 mod fork_server;
+mod instrumentation;
 mod logs;
 mod machine_pool;
 mod network;
@@ -59,7 +60,8 @@ mod timeline;
 mod watches;
 
 pub use builtins::{MachineHarness, register_builtins};
-pub use machine_pool::{AgentResponse, MachinePool, PoolSnapshot, RunningMachines};
+pub use machine_pool::{AgentResponse, MachinePool, PoolPurpose, PoolSnapshot, RunningMachines};
+pub use network::agent::RequestEvent;
 pub use python::python_client_files;
 pub use report::{
     CaseResult, CombinedReport, Flakiness, RepeatCounts, ScriptFailure, TestOutcome, TestReport,

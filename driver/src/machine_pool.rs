@@ -2,7 +2,7 @@
 //! *agent* is our program inside each machine, which carries out the host's requests.
 //!
 //! `store converge` uses this to run the parts of a configuration script on a machine, and to
-//! return that machine to earlier states.
+//! return that machine to earlier states. `store run --vm` uses it to run one command.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use store_agent::{AgentCommand, Stream};
 use store_builder::{BuildJob, Progress, ProgressTask};
 use store_core::{Error, Result, ScratchDirectory};
+use store_coverage::CounterSample;
 use store_vmimage::{Snapshot, SnapshotWriter};
 
 use crate::builtins::{ChangeTracking, MachineHarness};
@@ -18,17 +19,27 @@ use crate::context::TestContext;
 use crate::deadline::Deadline;
 use crate::logs::{BranchLog, append_to_tail};
 use crate::network::agent::{RequestEnd, RequestEvent};
-use crate::network::{TestNetwork, power, run_in_parallel, snapshot};
+use crate::network::{TestNetwork, measurements, power, run_in_parallel, snapshot};
+use crate::node::NetworkNode;
 
 /// The most standard output that one request may produce.
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 
-/// The machines of a derivation that has the same attributes as a test (see `lib/test`). Their
-/// agents can report which files, processes and settings change in the machine.
+/// The machines of a derivation that has the same attributes as a test (see `lib/test`).
 pub struct MachinePool<'a> {
     context: TestContext<'a>,
+    purpose: PoolPurpose,
     log: BranchLog,
     _log_directory: ScratchDirectory,
+}
+
+/// What a tool does with a pool.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PoolPurpose {
+    /// It asks which files, processes and settings change, and starts the machines again and again.
+    TrackChanges,
+    /// It starts the machines once.
+    RunOnce,
 }
 
 /// The machines of a pool while they run. Dropping this value kills them.
@@ -54,14 +65,18 @@ impl<'a> MachinePool<'a> {
         harness: &'a MachineHarness,
         job: &'a BuildJob<'a>,
         script_text: &str,
+        purpose: PoolPurpose,
     ) -> Result<Self> {
         let empty_tree = |_| CaseTree::new("", &[], StepKeys::default(), |keys, _| Ok(*keys));
-        let context =
-            harness.create_context(job, script_text, ChangeTracking::Enabled, empty_tree)?;
+        let tracking = match purpose {
+            PoolPurpose::TrackChanges => ChangeTracking::Enabled,
+            PoolPurpose::RunOnce => ChangeTracking::Disabled,
+        };
+        let context = harness.create_context(job, script_text, tracking, empty_tree)?;
         let log_directory = job.store.scratch()?;
         let log =
             BranchLog::new(Arc::new(DiscardProgress), &context.label, log_directory.path(), false);
-        Ok(Self { context, log, _log_directory: log_directory })
+        Ok(Self { context, purpose, log, _log_directory: log_directory })
     }
 
     /// Whether the machines can be saved in a snapshot. Containers cannot.
@@ -74,7 +89,7 @@ impl<'a> MachinePool<'a> {
     pub fn start(&'a self, from: Option<&PoolSnapshot>) -> Result<RunningMachines<'a>> {
         self.log.clear()?;
         let mut network = TestNetwork::new(&self.context, &self.log, None)?;
-        network.expects_forks = true;
+        network.expects_forks = self.purpose == PoolPurpose::TrackChanges;
         network.watchdog.clear_failure_and_timeouts();
         match from {
             Some(PoolSnapshot(saved)) => snapshot::restore(&network, saved)?.resume(&network)?,
@@ -92,12 +107,8 @@ impl RunningMachines<'_> {
         command: AgentCommand,
         timeout: Duration,
     ) -> Result<AgentResponse> {
-        let network = &self.0;
-        let Some(node) = network.node(machine) else {
-            return Err(Error::input(format!("there is no machine '{machine}'")));
-        };
         let mut response = AgentResponse::default();
-        let end = network.agent(node).request(command, Deadline::after(timeout), |event| {
+        let status = self.stream(machine, command, Some(timeout), |event| {
             let RequestEvent::Output(stream, bytes) = event else { return Ok(()) };
             if stream == Stream::Stderr {
                 append_to_tail(&mut response.stderr_tail, bytes);
@@ -108,12 +119,39 @@ impl RunningMachines<'_> {
             }
             Ok(())
         })?;
-        match end {
-            RequestEnd::Done(status) => Ok(AgentResponse { status: Some(status), ..response }),
-            RequestEnd::TimedOut => Ok(response),
+        Ok(AgentResponse { status, ..response })
+    }
+
+    /// Like [`Self::request`], but passes the output to `on_event` as it arrives. An error of `on_event` cancels
+    /// the request. Returns the request's status, or `None` if it has timed out.
+    pub fn stream(
+        &self,
+        machine: &str,
+        command: AgentCommand,
+        timeout: Option<Duration>,
+        on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
+    ) -> Result<Option<i32>> {
+        let deadline = timeout.map_or(Deadline::NEVER, Deadline::after);
+        match self.0.agent(self.node(machine)?).request(command, deadline, on_event)? {
+            RequestEnd::Done(status) => Ok(Some(status)),
+            RequestEnd::TimedOut => Ok(None),
             RequestEnd::Refused(reason) => Err(Error::failure(format!("{machine}: {reason}"))),
             RequestEnd::MachineOff => Err(Error::failure(format!("{machine} has gone off"))),
         }
+    }
+
+    /// Returns a machine's coverage counters since the last call. Fails if the machine has crashed, or if a
+    /// sanitizer has found a bug.
+    pub fn take_counters(&self, machine: &str) -> Result<CounterSample> {
+        let node = self.node(machine)?;
+        measurements::fetch_counters(&self.0, node)?;
+        self.0.watchdog.check_now()?;
+        Ok(node.log.counters.lock().take_sample())
+    }
+
+    fn node(&self, machine: &str) -> Result<&NetworkNode> {
+        let node = self.0.node(machine).map(Arc::as_ref);
+        node.ok_or_else(|| Error::input(format!("there is no machine '{machine}'")))
     }
 
     /// Takes a snapshot of the machines, which keep running. None of them may be a container.

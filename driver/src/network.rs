@@ -27,8 +27,8 @@ pub(crate) mod reporting;
 pub(crate) mod snapshot;
 pub(crate) mod watchdog;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use store_core::Result;
@@ -63,6 +63,8 @@ pub(crate) struct TestNetwork<'a> {
     /// Whether another copy of this network is going to be started. If so, the process for each machine of
     /// that copy is started ahead of need.
     pub expects_forks: bool,
+    /// The name that a client of the command `store forks` has given to this copy of the network.
+    pub fork_name: OnceLock<String>,
     clock: Arc<NetworkClock>,
 }
 
@@ -110,6 +112,7 @@ impl<'a> TestNetwork<'a> {
             timeline,
             has_run_commands: AtomicBool::new(false),
             expects_forks: false,
+            fork_name: OnceLock::new(),
             clock,
         })
     }

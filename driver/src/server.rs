@@ -322,6 +322,7 @@ impl CallServer<'_> {
                 let text = python::recognise_text(network.context, payload, reading, timeout);
                 return text.map(Value::from).map_err(|error| CallError::Machine(error.message));
             }
+            SessionCall::NameFork { name } => _ = network.fork_name.set(name),
             SessionCall::ShowConsoles { shown } => {
                 network.log.shows_consoles.store(shown, Ordering::Relaxed);
             }

@@ -63,20 +63,8 @@ let
   user = firstSet [ cfg.user settings.User "root" ];
   directory = firstSet [ cfg.directory settings.WorkingDir "/" ];
 
-  parseVariable =
-    text:
-    let
-      variable = lib.head (lib.splitString "=" text);
-    in
-    lib.nameValuePair variable (lib.substring (lib.stringLength variable + 1) (-1) text);
   variables = lib.filterAttrs (_: value: value != null) (
-    {
-      PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-      HOSTNAME = config.networking.hostName;
-    }
-    # Of several entries with one name, `listToAttrs` takes the first, and Docker the last.
-    // lib.listToAttrs (map parseVariable (lib.reverseList (orEmpty settings.Env)))
-    // cfg.environment
+    { HOSTNAME = config.networking.hostName; } // images.variablesOf settings // cfg.environment
   );
 
   # An image gives a health check's durations in nanoseconds.

@@ -31,7 +31,8 @@ let
 
   # A variant is another way to build a package, such as with coverage counters. Passing `lib.const`
   # as `applyVariants` leaves every package unchanged. The names below that start with "plain" do that.
-  makeStdenvs = applyVariants: import ./stdenv.nix { inherit lib debian applyVariants; };
+  makeStdenvs = applyVariants: import ./stdenv.nix { inherit lib debian applyVariants imageTools; };
+  imageTools = (import ./image.nix).tools (import ./writers.nix plainStdenvs);
   plainStdenvs = makeStdenvs lib.const;
   stdenvs = if variantRules.isActive then makeStdenvs variantRules.applyToOwn else plainStdenvs;
   makeFromSource = import ./from-source.nix {
@@ -47,6 +48,16 @@ let
       debian.packages;
   extraRepositories = import ./repositories.nix { inherit lib debian; } repositories;
   packages = if repositories == [ ] then debianPackages else debianPackages // extraRepositories.packages;
+
+  pythonEnvironments = import ./python.nix {
+    inherit lib debian;
+    inherit (helpers) runCommand runCommandCC;
+  };
+  projects = import ./projects {
+    inherit lib debian pythonEnvironments;
+    inherit (stdenvs) stdenv;
+    plainStdenv = plainStdenvs.stdenv;
+  };
 
   helpers =
     import ./writers.nix stdenvs
@@ -76,11 +87,16 @@ let
         inherit lib debian;
         repositoryAttributes = extraRepositories.attributes;
       };
-      # Creates a Python environment with the packages of a [pip requirements file](../guides/packages.md#python-packages).
-      pythonEnv = import ./python.nix {
-        inherit lib debian;
-        inherit (helpers) runCommand runCommandCC;
-      };
+      # Creates a Python environment with the packages of a [pip requirements file](../guides/packages.md#python-packages), which is its argument `requirements`. With the argument `project` instead, it has a [Python project](../guides/python.md) and that project's dependencies.
+      pythonEnv =
+        arguments:
+        if arguments ? project then projects.pythonProject arguments else pythonEnvironments.fromRequirements arguments;
+      # Its function `buildRustPackage` builds a [Cargo project](../guides/rust.md) with the dependencies in `Cargo.lock`.
+      rustPlatform = { inherit (projects) buildRustPackage; };
+      # Builds an [npm project](../guides/node.md) with the dependencies in `package-lock.json`.
+      inherit (projects) buildNpmPackage;
+      # Builds a [Go module](../guides/go.md) with the dependencies in `go.sum`.
+      inherit (projects) buildGoModule;
       # Debian's package `ninja-build`, under the name that it has in nixpkgs.
       ninja = debian.packages.ninja-build;
       # Add this package to `nativeBuildInputs` to regenerate the `configure` script with autoreconf before the build.

@@ -12,8 +12,48 @@ let
   # empty list if `path` is null.
   markerInputs = path: lib.optional (path != null) (builtins.storePath path);
 in
-{
+rec {
   inherit markerInputs;
+
+  # Takes the `settings` of an image, and returns its environment variables as a set.
+  variablesOf =
+    settings:
+    let
+      parse =
+        text:
+        let
+          name = lib.head (lib.splitString "=" text);
+        in
+        lib.nameValuePair name (lib.substring (lib.stringLength name + 1) (-1) text);
+    in
+    {
+      PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    }
+    # Of several entries with one name, `listToAttrs` takes the first, and Docker the last.
+    // lib.listToAttrs (map parse (lib.reverseList (if settings.Env == null then [ ] else settings.Env)));
+
+  # Works like `read`, for an image in which a build or `store run` runs a program. The result also has the
+  # image's `variables`, and its root file system has the files that Docker would add for name lookups.
+  forSandbox =
+    where: from:
+    let
+      image = read where from;
+    in
+    image
+    // {
+      variables = variablesOf image.settings;
+      root = addVolumes {
+        parent = image.root;
+        user = "root";
+        private = [ ];
+        volumes = [
+          {
+            path = "/etc/hosts";
+            contents.text = "127.0.0.1 localhost\n::1 localhost\n";
+          }
+        ];
+      };
+    };
 
   # Reads the image `from`: a reference, the path of an archive or a layout, a derivation that creates one,
   # or `{ build = JSON; }` for a Compose service. `where` is the "FILE:LINE" for error messages.

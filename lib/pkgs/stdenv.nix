@@ -8,6 +8,8 @@
   # package itself. The two arguments are the same derivation, but overriding `plainPackage` does
   # not apply variants again.
   applyVariants,
+  # The static bash and BusyBox for a build that runs in a container image; see image.nix.
+  imageTools,
 }:
 let
   inputs = import ./inputs.nix lib;
@@ -82,6 +84,8 @@ let
 
       # The derivation gets all other arguments, and the build sees them as shell variables.
       passedOn = removeAttrs arguments [
+        "__source"
+        "buildImage"
         "env"
         "meta"
         "passthru"
@@ -98,11 +102,20 @@ let
           }
         else
           arguments.env or { };
+      hasImage = arguments.buildImage or null != null;
+      imageAttributes = import ./build-image.nix {
+        inherit lib imageTools arguments;
+        where = "${lib.locate "buildImage" arguments "buildImage"}: ${name}";
+        inputs = nativeInputs ++ runtimeInputs;
+      };
       build = debian.contentAddressed (
-        passedOn
+        lib.optionalAttrs hasImage imageAttributes.defaults
+        // passedOn
         // lib.mapAttrs (_: repairCrlf) (lib.filterAttrs (name: _: isScript name) passedOn)
         // environment
         // lib.optionalAttrs (isDirectory (arguments.src or null)) { src = lib.cleanSource arguments.src; }
+        # The functions in projects/ make their own copy of `src`, which lacks the files that hold credentials.
+        // lib.optionalAttrs (arguments ? __source) { src = arguments.__source; }
         // lib.optionalAttrs (lib.isList (arguments.srcs or null)) { srcs = map cleanIfDirectory arguments.srcs; }
         // lib.optionalAttrs (lib.any (input: input.regeneratesConfigure or false) nativeInputs) {
           __autoreconf = true;
@@ -116,7 +129,7 @@ let
           buildInputs = inputs.buildOutputs (listedIn [ "buildInputs" ]);
           propagatedBuildInputs = inputs.buildOutputs propagatedInputs;
           propagatedNativeBuildInputs = inputs.buildOutputs (listedIn [ "propagatedNativeBuildInputs" ]);
-          nativeBuildInputs = inputs.buildOutputs nativeInputs ++ unpackers ++ tools;
+          nativeBuildInputs = inputs.buildOutputs nativeInputs ++ lib.optionals (!hasImage) (unpackers ++ tools);
           # The outputs get references to these inputs, even if no file mentions them. The exception is
           # an output with a fixed hash, which may not refer to other store objects.
           __runtimeInputs = lib.optionals (!arguments ? outputHash) (inputs.runtimeOutputs runtimeInputs);
@@ -124,6 +137,7 @@ let
           # pkg-config or CMake.
           __developmentInputs = inputs.developmentOutputs runtimeInputs;
         }
+        // lib.optionalAttrs hasImage imageAttributes.overrides
       );
 
       # As in nixpkgs, `override` is a set, a function `old: changes`, or a function `final: old: changes`.

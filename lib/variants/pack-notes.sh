@@ -15,7 +15,7 @@ mkdir "$stage"/{units,sources}
 # Collects the notes of the installed code. Code that was compiled only to configure or test the package
 # is left out.
 collect_notes() {
-    local id file number=0 notes=("$tools"/kernel/*.gcno)
+    local id file number=0 notes=("$tools"/kernel/*.gcno "$tools"/notes/*.lcov)
     for id in $(grep -rhoaE 'store-counters:[0-9a-f]{40}' "$installed" | sort -u); do
         id=$tools/notes/${id#*:}
         if [ -e "$id.map" ]; then notes+=("$id".{gcno,map}); fi
@@ -32,6 +32,9 @@ collect_notes() {
 list_source_paths() {
     local origin folders=(/build) programs=("$stage"/units/*.elf)
     find "$stage/units" -name '*.gcno' -exec grep -hazE '^/(build|nix/store|tmp)/' {} + || true
+    # The `.lcov` notes of Python and JavaScript call a file /HASH/../PATH. That is another way to write PATH, which
+    # tells the file apart from one of another package that was built at the same path.
+    find "$stage/units" -name '*.lcov' -exec sed -n 's/^SF://p' {} + | tr '\n' '\0'
     if [ "${#programs[@]}" = 0 ]; then return; fi
     for origin in "${!repository_paths[@]}"; do
         if [ "$origin" != "$source" ] || [ ! -d /build/source ]; then folders+=("$origin"); fi

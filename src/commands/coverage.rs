@@ -18,10 +18,10 @@ use crate::terminal;
 #[derive(clap::Args)]
 #[command(mut_arg("out_link", |link| link.default_value("result-coverage")))]
 pub(crate) struct CoverageArguments {
-    /// The result of a run that measured coverage, such as `result`, or a directory with gcc's .gcda and .gcno files from one machine
+    /// The result of a run that measured coverage, such as `result`, an lcov tracefile, or a directory with gcc's .gcda and .gcno files from one machine
     #[arg(value_name = "RESULT", required = true)]
     results: Vec<PathBuf>,
-    /// The directory with the source files that .gcno files refer to [default: the current Git repository]
+    /// The directory with the source files that tracefiles and .gcno files refer to [default: the current Git repository]
     #[arg(long, value_name = "DIR")]
     source: Option<PathBuf>,
     #[command(flatten)]

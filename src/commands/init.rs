@@ -1,5 +1,6 @@
 //! `store init` creates `default.nix` with an example spec (a Nix file that describes a test), for
-//! a new user to start from. Beside a Compose file, the spec runs that file's services.
+//! a new user to start from. Beside a Compose file, the spec runs that file's services. Beside the manifest of
+//! a Cargo, npm, Go or Python project, the spec builds and starts that project.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use store_core::{Context, Error, ErrorCategory, files};
 use store_eval_host::library;
-use store_packages::ImageBuilder;
+use store_packages::{ImageBuilder, ProjectSummary};
 
 use crate::error::Result;
 use crate::settings::GlobalSettings;
@@ -25,7 +26,10 @@ pub(crate) fn run(arguments: &InitArguments, settings: &GlobalSettings) -> Resul
     let file = directory.join("default.nix");
     let compose_file =
         store_compose::DEFAULT_FILE_NAMES.into_iter().find(|name| directory.join(name).is_file());
-    let spec = compose_file.map_or(library::template().into(), library::compose_template);
+    let spec = match compose_file {
+        Some(name) => library::compose_template(name),
+        None => project_spec(&directory).unwrap_or_else(|| library::template().into()),
+    };
     files::create_directory(&directory)
         .and_then(|()| write_template(&file, &spec))
         .map_err(|error| error.with_category(ErrorCategory::Input))?;
@@ -38,6 +42,22 @@ pub(crate) fn run(arguments: &InitArguments, settings: &GlobalSettings) -> Resul
         check_compose_file(&directory.join(name), settings)?;
     }
     Ok(())
+}
+
+/// Returns a spec for the project in `directory`. If there is a project that cannot be started, this says why.
+fn project_spec(directory: &Path) -> Option<String> {
+    let problem = match ProjectSummary::find(&Path::new(".").join(directory)) {
+        Ok(None) => return None,
+        Ok(Some(ProjectSummary { ecosystem, name, command: Some(command) })) => {
+            return Some(library::project_template(ecosystem, &name, &command));
+        }
+        Ok(Some(_)) => Error::input("it has no program to start"),
+        Err(error) => error,
+    };
+    terminal::eprint(&format!(
+        "warning: the spec is only an example, and does not use the project here: {problem}"
+    ));
+    None
 }
 
 /// Tells the user what else a Compose file needs before it can run.

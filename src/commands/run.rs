@@ -1,4 +1,4 @@
-//! `store run` runs one command in a sandbox, with some packages and with copies of some files. The work
+//! `store run` runs one command in a sandbox or a virtual machine, with some packages and with copies of some files. The work
 //! is done by the crate `store-run`.
 
 use std::ffi::OsString;
@@ -11,7 +11,7 @@ use store_core::{GcRoots, Store};
 use store_coverage::{CoverageBundle, CoverageSummary};
 use store_eval_host::HostServices;
 use store_inspect::CoverageReport;
-use store_run::{RunFrontend, RunRequest};
+use store_run::{GuestRunner, RunFrontend, RunRequest};
 
 use crate::error::Result;
 use crate::flags::coverage::CoverageThreshold;
@@ -28,6 +28,15 @@ pub(crate) struct RunArguments {
     /// A package for the sandbox: a Debian package's name, a .deb file, or a Nix file or expression
     #[arg(short, long = "package", value_name = "PKG")]
     packages: Vec<OsString>,
+    /// Run the command as root in a virtual machine, instead of in a sandbox; a CMD that is a file of the host is copied in
+    #[arg(long)]
+    vm: bool,
+    /// The package with the virtual machine's kernel, in the same form as for --package [default: Debian's cloud kernel]
+    #[arg(long, value_name = "PKG", requires = "vm")]
+    kernel: Option<OsString>,
+    /// Run the command in this container image instead of in Debian: a reference, or the path of an archive or a layout that starts with `.` or `/`
+    #[arg(long, value_name = "REF")]
+    image: Option<OsString>,
     /// Give the command a writable copy of this file or directory; with --cache, standard input is empty unless you pass `--input -`
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
@@ -80,7 +89,12 @@ fn run_in_sandbox(arguments: &RunArguments, settings: GlobalSettings) -> Result<
     {
         GcRoots::check_link(link)?;
     }
+    let guest = arguments.vm.then_some(GuestRunner::new(terminal::stop_progress));
+    session.guest_runner.clone_from(&guest);
     let request = RunRequest {
+        image: arguments.image.as_deref(),
+        guest: guest.as_ref(),
+        kernel: arguments.kernel.as_deref(),
         command: &arguments.command,
         packages: &arguments.packages,
         inputs: &arguments.inputs,

@@ -30,6 +30,7 @@ mod machines;
 mod manual;
 mod packaging;
 mod privacy;
+mod projects;
 mod prompt;
 mod pytest;
 mod python;

@@ -2,6 +2,7 @@
 //! outputs.
 
 mod cached;
+mod guests;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};

@@ -3,6 +3,9 @@
 //! combination of Debian packages that one build or test machine asks for, and has its own entry in the
 //! lock file.
 //!
+//! The module `project` supports projects whose dependencies are pinned by a lock file of their own, such as
+//! `Cargo.lock`.
+//!
 //! The crate has two users. The Nix evaluator asks [`PackageSources`] which packages exist, and has it pin
 //! new ones. The builder, which [`new_builder`] creates, asks through the trait
 //! [`PackageProvider`](store_builder::PackageProvider) for the derivations that download and install them.
@@ -17,6 +20,7 @@ mod debian;
 pub mod fuzzing;
 mod image;
 mod lock;
+mod project;
 mod provider;
 mod python;
 
@@ -36,6 +40,8 @@ pub use crate::image::build_program::ImageBuilder;
 pub use crate::image::{BuildRequest, ResolvedImage};
 use crate::lock::LockFile;
 pub use crate::lock::changes::LockChanges;
+use crate::project::ProjectSource;
+pub use crate::project::{Ecosystem, ProjectDescription, ProjectRequest, ProjectSummary};
 use crate::provider::LockedPackages;
 pub use crate::provider::may_ask_for_packages;
 use crate::python::PythonSource;
@@ -51,7 +57,11 @@ pub fn new_builder(
     sources: Arc<PackageSources>,
     progress: Arc<dyn Progress>,
 ) -> Builder {
-    let mut builder = Builder::new(store, LockedPackages::new(sources.debian.clone()), progress);
+    let mut builder = Builder::new(
+        store,
+        LockedPackages::new(sources.debian.clone(), sources.projects.clone()),
+        progress,
+    );
     debian::register_builtins(&mut builder, &sources.debian);
     python::register_builtins(&mut builder, &sources.python);
     image::register_builtins(&mut builder, &sources.images);
@@ -64,6 +74,7 @@ pub struct PackageSources {
     debian: Arc<DebianSource>,
     python: Arc<PythonSource>,
     images: Arc<ImageSource>,
+    projects: Arc<ProjectSource>,
 }
 
 /// The contents of the lock file at one moment.
@@ -77,6 +88,7 @@ impl PackageSources {
             debian: Arc::new(DebianSource::new(context.clone())),
             python: Arc::new(PythonSource::new(context.clone())),
             images: Arc::new(ImageSource::new(context.clone())),
+            projects: Arc::new(ProjectSource::new(context.clone())),
             context,
         }
     }
@@ -220,6 +232,11 @@ impl PackageSources {
     /// Has the user's image builder build a container image, and describes that image.
     pub fn built_image(&self, request: &BuildRequest) -> Result<ResolvedImage> {
         self.images.build(request)
+    }
+
+    /// Reads the manifests of a Cargo, npm, Go or Python project, which has a lock file of its own.
+    pub fn describe_project(&self, request: &ProjectRequest) -> Result<ProjectDescription> {
+        self.projects.describe(request)
     }
 
     /// Checks apt, the keyring and the mirrors for `store doctor`. Returns the name of each check, with a

@@ -7,13 +7,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use store_builder::{BuildRootfs, GeneratedDerivation, PackageProvider, PackageResolver};
+use store_builder::{
+    BuildRootfs, DownloadAccess, GeneratedDerivation, PackageProvider, PackageResolver,
+};
 use store_core::{Derivation, Result, StorePath};
 
 use crate::debian::recipes::{self, RecipeWriter};
 use crate::debian::selection::{PackageSelection, SelectionCache};
 use crate::debian::{BUILDER_PREFIX, DebianSource};
 use crate::image::BLOB_BUILDER;
+use crate::project::ProjectSource;
 
 /// The hash of this crate's sources, which `build.rs` computes. The builder caches each result under a
 /// second key, its *alias*, with which it finds the result without generating the derivations again. This
@@ -31,6 +34,7 @@ pub fn may_ask_for_packages(derivation: &Derivation) -> bool {
 pub(crate) struct LockedPackages {
     debian: Arc<DebianSource>,
     recipes: RecipeWriter,
+    projects: Arc<ProjectSource>,
 }
 
 /// The provider's state during one call of `Builder::realise`.
@@ -40,8 +44,8 @@ struct DebianResolver<'a> {
 }
 
 impl LockedPackages {
-    pub(crate) fn new(debian: Arc<DebianSource>) -> Self {
-        Self { recipes: RecipeWriter::new(debian.clone()), debian }
+    pub(crate) fn new(debian: Arc<DebianSource>, projects: Arc<ProjectSource>) -> Self {
+        Self { recipes: RecipeWriter::new(debian.clone()), debian, projects }
     }
 }
 
@@ -80,6 +84,10 @@ impl PackageProvider for LockedPackages {
 
     fn installed_versions(&self, rootfs: &StorePath) -> Option<BTreeMap<String, String>> {
         recipes::installed_versions(&self.debian.context.store, rootfs)
+    }
+
+    fn download_access(&self, derivation: &Derivation) -> Result<Option<DownloadAccess>> {
+        self.projects.download_access(derivation)
     }
 }
 

@@ -27,7 +27,7 @@ pub use error::SandboxError;
 pub use host::{check, check_in_container, has_mapped_ids, kernel_is_at_least};
 pub use limits::{ExceededLimit, SandboxLimits};
 pub use process::{KillHandle, SandboxProcess, kill_all};
-pub use raw_mode::is_terminal_raw;
+pub use raw_mode::{RawTerminal, is_in_foreground, is_terminal_raw};
 pub use seccomp::hide_keyrings;
 pub use terminal::TerminalAttachment;
 
@@ -67,6 +67,7 @@ pub enum SandboxRootfs {
 }
 
 /// What to mount at a path inside a sandbox.
+#[derive(Clone)]
 pub enum Mount {
     /// A file, directory or symbolic link of the host, which the command cannot change.
     ReadOnly(PathBuf),

@@ -13,6 +13,26 @@ pub fn is_terminal_raw() -> bool {
     ORIGINAL_SETTINGS.lock().is_some()
 }
 
+/// Whether standard input is a terminal that this process may read. A background process that did would be stopped.
+pub fn is_in_foreground() -> bool {
+    termios::tcgetpgrp(io::stdin()) == Ok(rustix::process::getpgrp())
+}
+
+/// Keeps the terminal on standard input in raw mode until it is dropped.
+pub struct RawTerminal(());
+
+impl RawTerminal {
+    pub fn enable() -> io::Result<Self> {
+        enable().map(Self)
+    }
+}
+
+impl Drop for RawTerminal {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
 /// Switches the terminal on standard input to raw mode.
 pub(crate) fn enable() -> io::Result<()> {
     let mut settings = termios::tcgetattr(io::stdin())?;

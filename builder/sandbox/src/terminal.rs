@@ -54,8 +54,7 @@ impl Sandbox {
         let stdin = io::stdin();
         let stdout = io::stdout();
         let stderr = io::stderr();
-        let is_in_foreground = termios::tcgetpgrp(&stdin) == Ok(rustix::process::getpgrp());
-        let terminal = if is_in_foreground && stdout.is_terminal() {
+        let terminal = if raw_mode::is_in_foreground() && stdout.is_terminal() {
             Some(
                 self.open_terminal()
                     .map_err(|cause| SandboxError::setup("open a terminal", cause))?,

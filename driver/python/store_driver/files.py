@@ -45,6 +45,15 @@ class Files(Commands):
         """
         return int(self._call("import_junit", path=path))
 
+    def import_lcov(self, path: AnyPath, source: AnyPath | None = None) -> None:
+        """Adds an lcov tracefile on the machine to the test's coverage report.
+
+        `source` is the machine's directory with the source files, from which the paths in the
+        report then start. Without it, a relative path is looked for in the directories above the
+        tracefile.
+        """
+        self._call("import_lcov", path=path, source=source)
+
     def copy_from_host(self, source: AnyPath, target: AnyPath) -> None:
         """Copies a file or directory to the machine as `cp -r` does, and creates the target's
         parent directories.

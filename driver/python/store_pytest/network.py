@@ -25,11 +25,13 @@ class Network(Driver):
     `network[NAME]`.
     """
 
-    def __init__(self, address: str, out: Path) -> None:
+    def __init__(self, address: str, out: Path, name: str | None = None) -> None:
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(address)
             connection = Connection(client.detach(), out)
         description = connection.call("describe")
+        if name is not None:
+            connection.call("name_fork", name=name)
         super().__init__(connection, description["machines"], description["vlans"])
         self.net = Net(connection)
         # After `close`, this is the HTML report with the machines' logs, if there is one.
@@ -96,12 +98,12 @@ class Spec:
             raise SpecError(f"`store forks` has ended with status {status}; see its error output")
         self._address = json.loads(line)["socket"]
 
-    def fork(self, out: Path) -> Network:
+    def fork(self, out: Path, name: str | None = None) -> Network:
         """Starts a new fork. Files that are copied from its machines are saved in the directory
-        `out`.
+        `out`. Coverage reports list the fork under `name`.
         """
         try:
-            return Network(self._address, out)
+            return Network(self._address, out, name)
         except OSError as error:
             raise MachineError(f"`store forks` does not answer: {error.strerror}") from None
 

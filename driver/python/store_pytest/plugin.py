@@ -7,6 +7,8 @@ forks` provides the forks.
 
 import os
 import shlex
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -20,6 +22,8 @@ from .network import Network, Spec, SpecError
 
 # The message of the test's own failure, which the fixture `network` passes to the fork's report.
 FAILURE = pytest.StashKey[str | None]()
+# The directory with the coverage data of the test's fork.
+COVERAGE = pytest.StashKey[str]()
 Prepare = Callable[[tuple[str, ...]], Spec]
 
 
@@ -69,6 +73,26 @@ def pytest_configure(config: pytest.Config) -> None:
         "store_spec(path, *arguments): the spec whose network this test forks, relative to the "
         "directory of the test's file, and further arguments of `store forks`",
     )
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(CoverageMerger())
+
+
+class CoverageMerger:
+    """Makes one report, `result-coverage`, from the coverage data of all tests' forks."""
+
+    def __init__(self) -> None:
+        self._directories: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if directory := vars(report).get("store_coverage"):
+            self._directories.append(directory)
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
+        if self._directories:
+            command = [store_command(config), "coverage", *self._directories]
+            run = subprocess.run(command, cwd=config.invocation_params.dir, capture_output=True, text=True, check=False)
+            terminalreporter.section("coverage of the machines")
+            terminalreporter.write(run.stderr + run.stdout)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -81,6 +105,9 @@ def pytest_runtest_makereport(
         item.stash[FAILURE] = None
     if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
         item.stash[FAILURE] = call.excinfo.exconly()[: 1 << 16]
+    if call.when == "teardown" and COVERAGE in item.stash:
+        # Under pytest-xdist, only the attributes of a report reach the process that merges the data.
+        vars(report)["store_coverage"] = item.stash[COVERAGE]
     return report
 
 
@@ -90,7 +117,7 @@ def store_prepare(pytestconfig: pytest.Config) -> Iterator[Prepare]:
 
     If that fails, every test that needs the spec fails with the same message.
     """
-    command = setting(pytestconfig, "command") or os.environ.get("STORE") or "store"
+    command = store_command(pytestconfig)
     further = shlex.split(setting(pytestconfig, "args"))
     specs: dict[tuple[str, ...], Spec | str] = {}
 
@@ -112,15 +139,19 @@ def store_prepare(pytestconfig: pytest.Config) -> Iterator[Prepare]:
 
 @pytest.fixture
 def network(
-    request: pytest.FixtureRequest, store_prepare: Prepare, tmp_path: Path
+    request: pytest.FixtureRequest, store_prepare: Prepare, tmp_path: Path, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Network]:
     """This test's own fork of the machines, in the state in which the spec's testScript
     left them.
     """
-    fork = store_prepare(spec_of(request)).fork(tmp_path)
+    fork = store_prepare(spec_of(request)).fork(tmp_path, request.node.nodeid)
     yield fork
     test_failure = request.node.stash.get(FAILURE, None)
     failure = fork.close(test_failure)
+    if fork.report and (data := fork.report.with_name("coverage")).exists():
+        # pytest may delete `tmp_path` as soon as the test has passed.
+        kept = tmp_path_factory.mktemp("store-coverage") / "coverage"
+        request.node.stash[COVERAGE] = str(shutil.move(data, kept))
     where = f"\nits machines' logs are in {fork.report}" if fork.report else ""
     if test_failure is not None:
         # pytest shows the test's own message already, so only what `store` has added is printed.
@@ -148,6 +179,10 @@ def spec_of(request: pytest.FixtureRequest) -> tuple[str, ...]:
     if given := config.getoption("store_spec"):
         return (str(config.invocation_params.dir / given),)
     return (str(config.rootpath / (config.getini("store_spec") or "default.nix")),)
+
+
+def store_command(config: pytest.Config) -> str:
+    return setting(config, "command") or os.environ.get("STORE") or "store"
 
 
 def setting(config: pytest.Config, name: str) -> str:

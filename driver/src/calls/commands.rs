@@ -361,7 +361,7 @@ pub(super) struct ShellRun {
     status: Option<i32>,
     machine_went_off: bool,
     /// Empty if the standard output was sent to the script as it arrived.
-    stdout: Vec<u8>,
+    pub stdout: Vec<u8>,
     /// The ends of the two outputs, for error messages.
     stdout_tail: Vec<u8>,
     stderr_tail: Vec<u8>,

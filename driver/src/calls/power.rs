@@ -59,6 +59,8 @@ fn find_boot_disk(node: &NetworkNode, name: &str) -> CallResult<Option<usize>> {
 }
 
 pub(super) fn shut_down(call: &MachineCall<'_>) -> CallResult {
+    // Python and Node.js lose their coverage counts when a signal kills them.
+    measurements::fetch_counters(call.network, call.node)?;
     if !power::shut_down(call.network, call.node, call.deadline)? {
         return Err(still_on_error(call));
     }

@@ -18,7 +18,7 @@ use super::commands::{self, CommandRunner, ExpectedStatus, shell_quote};
 use super::machine_call::MachineCall;
 use crate::logs::append_to_tail;
 use crate::network::agent::{RequestEnd, RequestEvent};
-use crate::network::{jobs, power, run_in_parallel};
+use crate::network::{jobs, measurements, power, run_in_parallel};
 use crate::protocol::call::{CommandParameters, PortParameter, SignalParameter};
 
 /// How long systemd may take to report the state of a unit for which a wait has timed out.
@@ -115,6 +115,10 @@ pub(super) fn control_job(
     user: Option<String>,
     action: JobAction,
 ) -> CallResult {
+    // Python and Node.js lose their coverage counts when a signal kills them.
+    if action != JobAction::Start {
+        measurements::fetch_counters(call.network, call.node)?;
+    }
     match (find_agent_job(call, name, user.as_deref())?, action) {
         (Some(job), JobAction::Start) if job.started_by != JobStarter::Systemd => {
             return start_agent_job(call, job);

@@ -55,6 +55,11 @@ impl CounterBuffer {
         }
     }
 
+    /// Adds counter files that have not come in a dump.
+    pub(crate) fn add_files(&mut self, files: impl IntoIterator<Item = CounterFile>) {
+        self.sample.files.extend(files);
+    }
+
     /// Records for the coverage report that counters were lost. `reason` is a clause about the
     /// machine, such as "it does not answer".
     pub(crate) fn record_loss(&mut self, reason: &str) {

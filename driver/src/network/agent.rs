@@ -28,7 +28,7 @@ pub(crate) struct NodeAgent<'a> {
 }
 
 /// What happens while a request is in progress.
-pub(crate) enum RequestEvent<'a> {
+pub enum RequestEvent<'a> {
     /// The request was sent. Other requests can name it by this ID, such as to give it input.
     Sent(u32),
     Output(Stream, &'a [u8]),

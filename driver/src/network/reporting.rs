@@ -29,10 +29,7 @@ pub(crate) fn collect_measurements(network: &TestNetwork<'_>, step: usize) -> Re
         measurements::flush_watches(network, node)?;
     }
     add_watch_events_to_timeline(network);
-    if network.context.instrumentation.is_some() {
-        save_counters(network, step)?;
-    }
-    Ok(())
+    save_counters(network, &coverage::step_id(network.context.job, &network.context.tree, step))
 }
 
 /// Fails if a step has failed although its Python raised no exception: a machine has crashed, a
@@ -66,16 +63,17 @@ pub(crate) fn report(network: &TestNetwork<'_>) -> TestReport {
 
 /// Writes the coverage counters of a step among the logs, so that the counters are saved along with
 /// the logs in snapshots and in cached results.
-fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
-    run_in_parallel(&network.nodes, |node| measurements::fetch_counters(network, node))?;
-    // This notices a machine that has just gone off, and reads its last counters. If the check
-    // fails, the caller's next check fails again.
-    let _ = network.watchdog.check_now();
+pub(crate) fn save_counters(network: &TestNetwork<'_>, step_id: &str) -> Result<()> {
+    if network.context.instrumentation.is_some() {
+        run_in_parallel(&network.nodes, |node| measurements::fetch_counters(network, node))?;
+        // This notices a machine that has just gone off, and reads its last counters. If the check
+        // fails, the caller's next check fails again.
+        let _ = network.watchdog.check_now();
+    }
     let directory = network.log.directory.join(COVERAGE_SAMPLES_DIRECTORY);
-    let step_id = coverage::step_id(network.context.job, &network.context.tree, step);
     for node in &network.nodes {
         let sample = node.log.counters.lock().take_sample();
-        sample.write(&directory, &step_id, node.name())?;
+        sample.write(&directory, step_id, node.name())?;
     }
     Ok(())
 }

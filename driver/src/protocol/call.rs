@@ -217,6 +217,10 @@ pub(crate) enum SessionCall {
         /// In seconds.
         timeout: Option<f64>,
     },
+    /// Gives a fork of the command `store forks` the name under which coverage reports list it.
+    NameFork {
+        name: String,
+    },
     ShowConsoles {
         shown: bool,
     },
@@ -325,6 +329,10 @@ pub(crate) enum MachineAction {
         command: String,
         rows: u16,
         columns: u16,
+    },
+    ImportLcov {
+        path: String,
+        source: Option<String>,
     },
     ImportJunit {
         path: String,

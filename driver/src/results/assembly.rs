@@ -16,7 +16,7 @@ use store_core::{Context, Error, Result, ScratchDirectory, files};
 use super::{CaseRecord, RESULT_DIRECTORY, StepFailure};
 use crate::case_tree::{SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
-use crate::coverage::CoveredTest;
+use crate::coverage;
 use crate::report::{CASES_DIRECTORY, CaseResult, Flakiness, PassHistory, TestOutcome, TestReport};
 use crate::{cache_keys, flakiness};
 
@@ -64,11 +64,8 @@ pub(super) fn assemble(
         add_case_to_report(context, &mut report, case, record)?;
     }
 
-    if let Some(instrumentation) = &context.instrumentation
-        && job.should_continue()
-    {
-        let test = CoveredTest { job, name: context.name, manifests: &context.manifests, tree };
-        match instrumentation.write_report(&test, out, &case_directories) {
+    if job.should_continue() {
+        match coverage::write_report(context, out, &case_directories) {
             Ok(summary) => report.coverage = summary,
             // The earlier failure matters more, and the rest of the report is still worth having.
             Err(error) if first_failure.is_some() => context.show(&format!("no coverage: {error}")),

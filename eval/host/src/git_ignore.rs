@@ -203,7 +203,7 @@ impl CopiedSource {
 }
 
 /// Returns whether Git ignores the whole file or directory at `path`. If Git fails, it may.
-pub(crate) fn may_be_ignored(path: &Path) -> bool {
+pub fn may_be_ignored(path: &Path) -> bool {
     let Some(repository) = path.parent().and_then(enclosing_repository) else { return false };
     let contains_path = |ignored: &PathBuf| path.starts_with(ignored);
     list_ignored(repository, &[path]).map_or(true, |ignored| ignored.iter().any(contains_path))

@@ -30,6 +30,7 @@ pub use build_failure::{describe_task, is_test_failure};
 pub use error::ErrorList;
 pub use evaluation::{Evaluation, check_variant_names};
 pub use expression::{AutoArguments, EvalMode, Expression, current_directory};
+pub use git_ignore::may_be_ignored;
 pub use git_ignore::{CopiedSource, GitIgnoreFilter, enclosing_repository, record_ignored_files};
 pub use pin_search::PinSearch;
 pub use selection::{CaseSelector, Shard};

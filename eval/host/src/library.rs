@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use include_dir::{Dir, DirEntry, include_dir};
+use store_packages::Ecosystem;
 
 /// The virtual directory in which the evaluator sees the library. Error messages call it `<store>`.
 pub const DIRECTORY: &str = "/<store>";
@@ -30,6 +31,23 @@ pub fn template() -> &'static str {
 /// Returns the test that `store init` writes beside the Compose file called `file_name`.
 pub fn compose_template(file_name: &str) -> String {
     template_text("templates/compose.nix").replace("compose.yaml", file_name)
+}
+
+/// Returns the test that `store init` writes for a Cargo, npm, Go or Python project. `command` starts the project.
+pub fn project_template(ecosystem: Ecosystem, name: &str, command: &str) -> String {
+    let (function, source_attribute) = match ecosystem {
+        Ecosystem::Cargo => ("rustPlatform.buildRustPackage", "src"),
+        Ecosystem::Npm => ("buildNpmPackage", "src"),
+        Ecosystem::Go => ("buildGoModule", "src"),
+        Ecosystem::Python => ("pythonEnv", "project"),
+    };
+    let escape = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('$', r"\$");
+    let words: Vec<_> = command.split(' ').map(escape).collect();
+    template_text("templates/project.nix")
+        .replace("FUNCTION", function)
+        .replace("SOURCE", source_attribute)
+        .replace("\"NAME\"", &format!("\"{}\"", escape(name)))
+        .replace("/COMMAND", &format!("/{}", words.join("\" \"")))
 }
 
 fn template_text(path: &str) -> &'static str {

@@ -7,6 +7,7 @@
 mod converge;
 mod debian;
 mod images;
+mod projects;
 mod python;
 mod variants;
 
@@ -30,6 +31,7 @@ pub(crate) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     register_utilities(evaluator);
     variants::register(evaluator, host);
     python::register(evaluator, host);
+    projects::register(evaluator, host);
     images::register(evaluator, host);
     converge::register(evaluator);
 }

@@ -1,5 +1,5 @@
 # The part of the standard build script that builds Rust projects with Cargo. A build has no network, so
-# the crates have to come from `cargo vendor`. phases.sh calls these functions.
+# the crates come from `cargo vendor`, which ../projects/cargo.sh or the user has run. phases.sh calls these functions.
 
 # Succeeds if the project has a Makefile that installs it. make is then expected to run Cargo itself.
 _makeWrapsCargo() {
@@ -17,7 +17,7 @@ _cargoConfigure() {
         printf '[source.crates-io]\nreplace-with = "vendored"\n[source.vendored]\ndirectory = "%s"\n' \
             "$(realpath "$_vendor")" >>"$CARGO_HOME/config.toml"
     else
-        _lastingAdvice+=("a build has no network, and there is no folder '$_vendor': run \`cargo vendor\`, and see that Git does not ignore it")
+        _lastingAdvice+=("a build has no network, and there is no folder '$_vendor': use pkgs.rustPlatform.buildRustPackage, or run \`cargo vendor\` and see that Git does not ignore it")
     fi
 }
 
@@ -29,7 +29,7 @@ _cargo() {
     if [ -n "${buildNoDefaultFeatures-}" ]; then _common+=(--no-default-features); fi
     concatTo _features buildFeatures
     for _feature in "${_features[@]}"; do _common+=(--features "$_feature"); done
-    _run cargo "$1" "${_common[@]}" "${@:2}"
+    _run cargo ${_cargoSources:+--config "$_cargoSources"} "$1" "${_common[@]}" "${@:2}"
 }
 
 _cargoBuild() {

@@ -13,7 +13,7 @@ _wrapCompilers() {
     mkdir -p "$_wrappers"
     for _compiler in "${_found[@]}"; do
         {
-            echo '#!/bin/bash'
+            echo "#!$BASH"
             declare -f _compile
             echo "_compile ${!outputLib@Q}/lib $_compiler \"\$@\""
         } >"$_wrappers/${_compiler##*/}"

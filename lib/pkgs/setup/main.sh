@@ -3,7 +3,8 @@
 set -eo pipefail
 shopt -s inherit_errexit nullglob
 
-export PATH=/usr/sbin:/usr/bin LC_ALL=C.UTF-8 TZ=UTC SOURCE_DATE_EPOCH=315532800
+# `__imagePath` is set in a build that has `buildImage`.
+export PATH=${__imagePath:-/usr/sbin:/usr/bin} LC_ALL=C.UTF-8 TZ=UTC SOURCE_DATE_EPOCH=315532800
 
 if [ -n "${NIX_ATTRS_SH_FILE-}" ]; then
     source "$NIX_ATTRS_SH_FILE"
@@ -30,6 +31,7 @@ trap '_finish $?' EXIT
 _wrapCompilers
 _useInputs
 for _name in "${_setupHooks[@]}"; do source "$_name"; done
+if [ -n "${__projectSetup-}" ]; then source "$__projectSetup"; fi
 if [ -n "${__variantSetup-}" ]; then source "$__variantSetup"; fi
 
 if [ -n "${buildCommandPath-}" ]; then

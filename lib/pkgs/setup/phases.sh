@@ -23,7 +23,9 @@ _shouldRunTool() {
 
 # Sets `_system` to the project's build system, or to the empty string if there is nothing to configure.
 _chooseSystem() {
-    if [ -n "${configureScript-}" ]; then
+    if [ -n "${_projectSystem-}" ]; then
+        _system=
+    elif [ -n "${configureScript-}" ]; then
         _system=script
     elif [[ -e meson.build && -z ${dontUseMesonConfigure-} ]] && _shouldRunTool meson mesonFlags; then
         _system=meson
@@ -86,7 +88,10 @@ configurePhase() {
 
 # Runs the step $1, which is Build, Check or Install, with the tool that the current directory is set up for.
 _step() {
-    if [ "${_system-}" = cargo ]; then
+    # The scripts in ../projects/ set `_projectSystem`, and define its steps.
+    if [ -n "${_projectSystem-}" ]; then
+        "_$_projectSystem$1"
+    elif [ "${_system-}" = cargo ]; then
         "_cargo$1"
     elif _hasMakefile; then
         "_make$1"

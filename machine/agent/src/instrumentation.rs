@@ -4,15 +4,18 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The directory that holds the three directories below. It is in memory, and every user and every
+/// The directory that holds the four directories below. It is in memory, and every user and every
 /// sandboxed service can reach it. `lib/variants` and `lib/machine/coverage.nix` make programs
 /// write there.
 pub const INSTRUMENTATION_DIR: &str = "/dev/shm/.store";
 /// The subdirectory of the files that running programs map and keep their counters in.
 pub const COUNTERS_DIR: &str = "counters";
-/// The subdirectory of the counter files that programs write when they exit. Only programs that
-/// were built with coverage outside `store` work that way.
+/// The subdirectory of the counter files that programs write when they exit. Programs that
+/// were built with coverage outside `store` work that way, and so do Python and Node.js.
 pub const EXIT_COUNTERS_DIR: &str = "exits";
+/// The subdirectory in which each measured process of Python or Node.js listens on a Unix socket. When something
+/// connects, the process writes its counts to [`EXIT_COUNTERS_DIR`], and then closes the connection.
+pub const INTERPRETERS_DIR: &str = "interpreters";
 /// The subdirectory of the sanitizers' logs. A *finding* is a log that reports a bug.
 pub const FINDINGS_DIR: &str = "findings";
 

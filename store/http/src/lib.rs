@@ -36,6 +36,7 @@ pub use crate::settings::{
     ClientIdentity, Credentials, ProxyChoice, TlsSettings, UrlSettings, Verification,
 };
 pub use crate::tls::TlsFiles;
+pub use crate::tls::default_authorities;
 
 /// Fails if `offline` is set. `download` names what would be downloaded, for the error message.
 pub fn check_online(download: &str, offline: bool) -> store_core::Result<()> {

@@ -27,12 +27,16 @@ const NIX_CERT_VARIABLE: &str = "NIX_SSL_CERT_FILE";
 
 /// The authorities that the environment chooses. An unreadable file counts as an empty one, so that the
 /// problem is reported with [`hint`] when a certificate is rejected.
-static DEFAULT_AUTHORITIES: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
-    root_store(match non_empty_variable(NIX_CERT_VARIABLE) {
+static DEFAULT_AUTHORITIES: LazyLock<Arc<RootCertStore>> =
+    LazyLock::new(|| root_store(default_authorities()));
+
+/// Returns the certificates of the authorities that this host trusts.
+pub fn default_authorities() -> Vec<CertificateDer<'static>> {
+    match non_empty_variable(NIX_CERT_VARIABLE) {
         Some(file) => parse_certificates(&fs::read(file).unwrap_or_default()),
         None => rustls_native_certs::load_native_certs().certs,
-    })
-});
+    }
+}
 
 /// The files that the user has given for the connections to one server.
 #[derive(Clone, Copy, Default)]

@@ -7,7 +7,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use super::{DEBIAN_CACHE, Project, Run, STORE};
@@ -125,6 +125,11 @@ impl Project {
     /// Runs `store` in the host's environment, so that it can download from the host's mirror. The
     /// command must succeed.
     pub(crate) fn with_mirror(&self, args: &[&str]) {
+        Run::of(&mut self.command_with_mirror(args)).succeeds();
+    }
+
+    /// Prepares to run `store` as [`Self::with_mirror`] does.
+    pub(crate) fn command_with_mirror(&self, args: &[&str]) -> Command {
         let mut store = store_with_host_mirror();
         // Container images come from the registry that the project's settings name, and never from a public one.
         let settings =
@@ -132,10 +137,9 @@ impl Project {
         let settings: toml::Table = settings.parse().unwrap();
         let registry = settings.get("registry-mirror").and_then(toml::Value::as_str);
         store.env("STORE_REGISTRY_MIRROR", registry.unwrap_or("127.0.0.1:1"));
-        Run::of(
-            store.args(args).current_dir(&self.directory).env("STORE_ROOT", &self.store_directory),
-        )
-        .succeeds();
+        store.env("GOPROXY", "off").stdin(Stdio::null());
+        store.args(args).current_dir(&self.directory).env("STORE_ROOT", &self.store_directory);
+        store
     }
 }
 

@@ -63,7 +63,13 @@ impl Builtin for ConvergeBuiltin {
             .map_err(|cause| Error::input(&cause).with_source(cause))?;
 
         let machines = if script.needs_machine() {
-            MachinePool::new(&self.harness, job, script_json).map(Some)
+            MachinePool::new(
+                &self.harness,
+                job,
+                script_json,
+                store_driver::PoolPurpose::TrackChanges,
+            )
+            .map(Some)
         } else {
             Ok(None)
         };

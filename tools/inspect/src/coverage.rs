@@ -1,12 +1,13 @@
 //! Creates coverage reports as store objects, and merges the coverage of several results into one report.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
 
-use store_core::{Error, ErrorCategory, HashedFiles, Result, Store, StorePath};
+use store_core::{Context, Error, ErrorCategory, HashedFiles, Result, Store, StorePath};
 use store_coverage::{
     COVERAGE_DIRECTORY, CounterSample, CoverageBundle, CoverageSummary, ExternalProgram,
-    MeasuredTest,
+    ImportedSource, ImportedTracefile, MeasuredTest,
 };
 
 /// A coverage report is organised by test, and by step (one piece of a test's Python). Counter
@@ -39,51 +40,48 @@ impl CoverageReport {
 
 /// Merges the coverage in `paths` into one report.
 ///
-/// Each path is the result of a run that measured coverage, or a directory of gcc's `.gcda` and
-/// `.gcno` files. `source_directory` is where the sources of those `.gcno` files are.
+/// Each path is the result of a run that measured coverage, an lcov tracefile, or a directory of gcc's
+/// `.gcda` and `.gcno` files. `source_directory` has the source files that the last two kinds name.
 pub fn merge_coverage(
     store: &Store,
     paths: &[PathBuf],
     source_directory: &Path,
 ) -> Result<CoverageReport> {
     CoverageReport::create(store, |bundle| {
-        let mut gcov_directories = Vec::new();
+        let mut external_paths = Vec::new();
         for path in paths {
             match [&path.join(COVERAGE_DIRECTORY), path]
                 .into_iter()
                 .find(|candidate| CoverageBundle::exists_in(candidate))
             {
                 Some(report) => bundle.add_report(report, None)?,
-                None => gcov_directories.push(path.clone()),
+                None => external_paths.push(path.clone()),
             }
         }
-        if gcov_directories.is_empty() {
+        if external_paths.is_empty() {
             return Ok(());
         }
-        add_gcov_directories(bundle, store, gcov_directories, source_directory)
+        add_external_paths(bundle, store, external_paths, source_directory)
     })
 }
 
-/// Adds directories of gcc's counter files. Each directory appears in the report as one machine.
-fn add_gcov_directories(
+/// Adds tracefiles, and directories of gcc's counter files. Each appears in the report as one machine.
+fn add_external_paths(
     bundle: &mut CoverageBundle,
     store: &Store,
-    directories: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
     source_directory: &Path,
 ) -> Result<()> {
     let scratch = store.scratch()?;
     let mut machines: Vec<String> = Vec::new();
-    for directory in &directories {
-        let mut counters = CounterSample::from_directory(directory, |name| name.ends_with(".gcda"))
-            .map_err(|error| error.with_category(ErrorCategory::Input))?;
-        if counters.files.is_empty() {
-            let message = format!("{} has neither coverage nor .gcda files", directory.display());
-            return Err(Error::input(message).hint("run the test with --coverage"));
-        }
-        for file in &mut counters.files {
-            file.name = directory.join(&file.name).display().to_string();
-        }
-        let name = directory.file_name().unwrap_or("here".as_ref()).to_string_lossy();
+    for path in &paths {
+        let counters = if path.is_file() {
+            read_tracefile(path, source_directory)
+        } else {
+            read_gcov_directory(path)
+        };
+        let counters = counters.map_err(|error| error.with_category(ErrorCategory::Input))?;
+        let name = path.file_name().unwrap_or("here".as_ref()).to_string_lossy();
         let mut machine = name.trim_start_matches('.').to_owned();
         if machines.contains(&machine) {
             machine = format!("{machine}-{}", machines.len() + 1);
@@ -98,10 +96,75 @@ fn add_gcov_directories(
         steps: vec![EXTERNAL_TEST_NAME.into()],
     };
     bundle.add_test(&test, &[scratch.path().into()])?;
+    let (tracefiles, directories): (Vec<_>, Vec<_>) =
+        paths.into_iter().partition(|path| path.is_file());
+    if !tracefiles.is_empty() {
+        bundle.add_imported_sources()?;
+    }
+    if directories.is_empty() {
+        return Ok(());
+    }
     bundle.add_external_programs(&[ExternalProgram {
         name: EXTERNAL_TEST_NAME.into(),
         paths: directories,
         sources: source_directory.into(),
         prefix: ".".into(),
     }])
+}
+
+fn read_gcov_directory(directory: &Path) -> Result<CounterSample> {
+    let mut counters = CounterSample::from_directory(directory, |name| name.ends_with(".gcda"))?;
+    if counters.files.is_empty() {
+        let message = format!("{} has neither coverage nor .gcda files", directory.display());
+        return Err(Error::input(message).hint("run the test with --coverage"));
+    }
+    for file in &mut counters.files {
+        file.name = directory.join(&file.name).display().to_string();
+    }
+    Ok(counters)
+}
+
+fn read_tracefile(path: &Path, source_directory: &Path) -> Result<CounterSample> {
+    let tracefile = ImportedTracefile::parse(&fs::read(path).path_context("read", path)?)
+        .map_err(|reason| Error::input(format!("cannot import {}: {reason}", path.display())))?;
+    let top = source_directory.canonicalize().path_context("read", source_directory)?;
+    let location = path.canonicalize().path_context("read", path)?;
+    let sources =
+        tracefile.source_paths().iter().map(|name| find_source(name, &location, &top)).collect();
+    Ok(CounterSample {
+        files: tracefile.into_counter_files(EXTERNAL_TEST_NAME, sources).into(),
+        losses: Vec::new(),
+    })
+}
+
+/// Looks below `top` for the source file that the tracefile at `location` calls `name`.
+///
+/// A relative name usually starts from a directory above the tracefile. An absolute name may come from another
+/// computer, so its leading directories are dropped until the rest exists below `top`.
+fn find_source(name: &str, location: &Path, top: &Path) -> ImportedSource {
+    let mut candidates: Vec<_> =
+        location.ancestors().skip(1).chain([top]).map(|directory| directory.join(name)).collect();
+    let components: Vec<_> = Path::new(name).components().collect();
+    let is_dependency = ["/node_modules/", "/site-packages/", "/.cargo/"]
+        .iter()
+        .any(|marker| name.contains(marker));
+    if components.first() == Some(&Component::RootDir)
+        && !is_dependency
+        && !name.starts_with("/usr/include/")
+    {
+        candidates.extend(
+            (1..components.len()).map(|start| top.join(PathBuf::from_iter(&components[start..]))),
+        );
+    }
+    for candidate in candidates.iter().filter_map(|candidate| candidate.canonicalize().ok()) {
+        if let Ok(relative) = candidate.strip_prefix(top)
+            && let Ok(text) = fs::read(&candidate)
+        {
+            return ImportedSource {
+                name: relative.to_string_lossy().into_owned(),
+                text: Some(text),
+            };
+        }
+    }
+    ImportedSource { name: name.to_owned(), text: None }
 }

@@ -38,14 +38,19 @@ const WHOLE_COMMAND: &str = "";
 
 /// The software outside the store that can influence a command's result.
 pub(crate) struct HostIdentity {
-    /// The release and the build of the kernel, which the sandbox shares with the host.
+    /// The release and the build of the kernel, which a sandbox shares with the host. For a command in a
+    /// virtual machine, this identifies that machine instead.
     kernel: String,
     /// The hash of the sources of `store`, which decide how the sandbox is set up.
     source_hash: &'static str,
 }
 
 impl HostIdentity {
-    pub(crate) fn current(source_hash: &'static str) -> Self {
+    /// `guest` is the output of the derivation of the command's virtual machine, if it has one.
+    pub(crate) fn current(source_hash: &'static str, guest: Option<StorePath>) -> Self {
+        if let Some(guest) = guest {
+            return Self { kernel: guest.to_string(), source_hash };
+        }
         let read =
             |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
         Self { kernel: read("osrelease") + &read("version"), source_hash }
@@ -181,7 +186,7 @@ impl<'a> CommandCache<'a> {
     /// Adds the files from [`collect_result`](Self::collect_result) to the store, under the cache key.
     pub(crate) fn store_result(&self, files: HashedFiles) -> Result<()> {
         let result = self.store.add_source("command-result", files)?;
-        let RunEnvironment { search_paths, rootfs } = self.environment;
+        let RunEnvironment { search_paths, rootfs, .. } = self.environment;
         let cache = self.store.cache();
         cache.set_inputs(&result, vec![search_paths.clone(), rootfs.clone()]);
         let key = if streams::are_joined() {
@@ -219,10 +224,12 @@ fn hash_command(
             hasher.update(blake3::hash(item).as_bytes());
         }
     };
-    let RunEnvironment { search_paths, rootfs } = environment;
+    let RunEnvironment { search_paths, rootfs, .. } = environment;
     add_list(vec![FORMAT_VERSION.as_bytes(), search_paths.digest(), rootfs.digest()]);
     add_list(vec![host.kernel.as_bytes(), host.source_hash.as_bytes()]);
-    add_list(invocation.command.iter().map(|argument| argument.as_bytes()).collect());
+    add_list(
+        environment.command_line(invocation).iter().map(|argument| argument.as_bytes()).collect(),
+    );
     for (name, value) in BTreeMap::from_iter(invocation.variables.iter().cloned()) {
         add_list(vec![name.as_bytes(), value.as_bytes()]);
     }

@@ -4,10 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::slice;
 
-use store_builder::materialise;
+use store_builder::{materialise, mount_passwd};
 use store_core::{Context, Error, Result, Store, StorePath};
 use store_eval::{NixValue, ValueKind};
 use store_eval_host::{
@@ -16,82 +18,180 @@ use store_eval_host::{
 };
 use store_sandbox::{Mount, Sandbox, SandboxRootfs};
 
-use crate::invocation::Variables;
+use crate::invocation::{Invocation, Variables};
+use crate::request::RunRequest;
 
 /// The user and group that the command runs as inside the sandbox.
 const USER_ID: u32 = 1000;
 const GROUP_ID: u32 = 100;
-const DEFAULT_VARIABLES: [(&str, &str); 4] =
-    [("HOME", "/tmp"), ("USER", "user"), ("LANG", "C.UTF-8"), ("TZ", "UTC")];
+const SANDBOX_VARIABLES: [(&str, &str); 2] = [("HOME", "/tmp"), ("USER", "user")];
+const GUEST_VARIABLES: [(&str, &str); 2] = [("HOME", "/root"), ("USER", "root")];
+const COMMON_VARIABLES: [(&str, &str); 2] = [("LANG", "C.UTF-8"), ("TZ", "UTC")];
 
-/// The two store objects that determine all the software which the command sees.
+/// The store objects that determine all the software which the command sees.
 pub(crate) struct RunEnvironment {
     /// A file of `NAME=VALUE` lines with search paths such as `PATH`. It refers to the packages.
     pub search_paths: StorePath,
-    /// The root file system, in which the Debian packages are installed.
+    /// The root file system, in which the Debian packages are installed, or that of the image.
     pub rootfs: StorePath,
+    /// The store's copy of the host's file that is to be run.
+    pub program: Option<StorePath>,
+    /// The BusyBox that starts the command in an image.
+    tools: Option<StorePath>,
+    /// The files of the kernel that the user has chosen.
+    kernel: Option<StorePath>,
+    /// The derivation that runs the command, if that is to happen in a guest (a virtual machine).
+    guest: Option<StorePath>,
+    evaluation: Evaluation,
 }
 
 impl RunEnvironment {
-    /// Evaluates and builds `packages`, which are the values of `--package`.
+    /// Evaluates and builds the packages, the image and the kernel of `request`.
     pub(crate) fn realise(
-        packages: &[OsString],
+        request: &RunRequest<'_>,
+        invocation: &Invocation<'_>,
         services: Rc<dyn HostServices>,
     ) -> Result<Self, ErrorList> {
         let evaluation =
             Evaluation::without_values(&Expression::default(), services, EvalMode::default())?;
         let evaluator = &evaluation.evaluator;
-        let mut values = Vec::new();
-        for package in packages {
-            values.push(evaluate_package(&evaluation, package)?);
-        }
-        let packages = evaluator.list(&values);
         let function =
             evaluator.eval_file(&Path::new(library::DIRECTORY).join("pkgs/environment.nix"))?;
-        let targets = evaluation.derivations_in(evaluator.call(function, &[packages])?)?;
-        let report = evaluation.realise(&targets)?;
-        evaluation.check(&report)?;
-        let output = |index: usize| report.realised[&targets[index]].outputs["out"].clone();
-        Ok(Self { search_paths: output(0), rootfs: output(1) })
-    }
-
-    /// Returns the store objects that the command sees in `/nix/store`.
-    pub(crate) fn visible_objects(&self, store: &Store) -> Result<BTreeSet<StorePath>> {
-        store.closure([&self.search_paths])
-    }
-
-    /// Creates a sandbox that runs `command`. If several of `variables` have one name, the last wins.
-    pub(crate) fn sandbox(
-        &self,
-        store: &Store,
-        command: &[OsString],
-        variables: Variables,
-    ) -> Result<Sandbox> {
-        let rootfs = materialise(store, &self.rootfs)?;
-        // `env` looks the program up in `PATH`. Like a shell, it exits with 126 or 127 if that fails.
-        let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(rootfs.clone()), "/usr/bin/env");
-        sandbox.args(["--"]).args(command);
-        sandbox.user(USER_ID, GROUP_ID).mount("/etc/passwd", Mount::Text(passwd_file(&rootfs)?));
-        for object in self.visible_objects(store)? {
-            sandbox.mount(object.to_string(), Mount::ReadOnly(store.real_path(&object)));
+        let result =
+            evaluator.call(function, &[evaluate_arguments(&evaluation, request, invocation)?])?;
+        let attribute = |name| -> Result<Option<NixValue>, ErrorList> {
+            let value = evaluator.required_attr(result, name)?;
+            Ok((evaluator.kind(value)? != ValueKind::Null).then_some(value))
+        };
+        let mut derivations = BTreeMap::new();
+        for name in ["variables", "root", "tools", "kernelFiles"] {
+            if let Some(value) = attribute(name)? {
+                derivations.insert(name, evaluation.derivation_path(value)?);
+            }
+        }
+        let mut program = None;
+        if let Some(value) = attribute("program")? {
+            program = Some(evaluator.as_str(value)?.parse().map_err(Error::input)?);
+        }
+        let mut guest = None;
+        if request.guest.is_some() {
+            guest = Some(evaluation.derivation_path(evaluator.required_attr(result, "guest")?)?);
         }
 
+        let report = evaluation.realise(&Vec::from_iter(derivations.values().cloned()))?;
+        evaluation.check(&report)?;
+        let output =
+            |name| derivations.get(name).map(|path| report.realised[path].outputs["out"].clone());
+        Ok(Self {
+            search_paths: output("variables").expect("it is never null"),
+            rootfs: output("root").expect("it is never null"),
+            program,
+            tools: output("tools"),
+            kernel: output("kernelFiles"),
+            guest,
+            evaluation,
+        })
+    }
+
+    /// Realises the derivation that starts a guest, and returns its output. Returns `None` if the command runs in a
+    /// sandbox instead.
+    pub(crate) fn realise_guest(&self) -> Result<Option<StorePath>, ErrorList> {
+        let Some(derivation) = &self.guest else { return Ok(None) };
+        let report = self.evaluation.realise(slice::from_ref(derivation))?;
+        self.evaluation.check(&report)?;
+        Ok(Some(report.realised[derivation].outputs["out"].clone()))
+    }
+
+    /// Returns the store objects that the command can use.
+    pub(crate) fn visible_objects(&self, store: &Store) -> Result<BTreeSet<StorePath>> {
+        store.closure([&self.search_paths].into_iter().chain(&self.program).chain(&self.kernel))
+    }
+
+    /// Returns the words of the command, with the store's copy in place of a program of the host.
+    pub(crate) fn command_line(&self, invocation: &Invocation<'_>) -> Vec<OsString> {
+        let mut words = invocation.command.to_vec();
+        if let Some(program) = &self.program {
+            words[0] = program.to_string().into();
+        }
+        words
+    }
+
+    /// Returns the command's environment variables. The user's own replace any others of the same name.
+    pub(crate) fn variables(
+        &self,
+        store: &Store,
+        invocation: &Invocation<'_>,
+    ) -> Result<Variables> {
         let file = store.real_path(&self.search_paths);
         let text = fs::read_to_string(&file).path_context("read", &file)?;
-        let search_paths = text
+        let from_file = text
             .lines()
             .filter(|line| !line.starts_with('#'))
             .filter_map(|line| line.split_once('='));
-        let mut all_variables = BTreeMap::<OsString, OsString>::new();
-        for (name, value) in DEFAULT_VARIABLES.into_iter().chain(search_paths) {
-            all_variables.insert(name.into(), value.into());
+        let of_user = if self.guest.is_some() { GUEST_VARIABLES } else { SANDBOX_VARIABLES };
+        let mut variables = BTreeMap::<OsString, OsString>::new();
+        for (name, value) in COMMON_VARIABLES.into_iter().chain(from_file).chain(of_user) {
+            variables.insert(name.into(), value.into());
         }
-        all_variables.extend(variables);
-        for (name, value) in all_variables {
+        variables.extend(invocation.variables.iter().chain(&invocation.secrets).cloned());
+        Ok(variables.into_iter().collect())
+    }
+
+    /// Creates a sandbox that runs the command.
+    pub(crate) fn sandbox(&self, store: &Store, invocation: &Invocation<'_>) -> Result<Sandbox> {
+        let rootfs = materialise(store, &self.rootfs)?;
+        // `env` looks the program up in `PATH`. Like a shell, it exits with 126 or 127 if that fails.
+        let env =
+            self.tools.as_ref().map_or("/usr/bin/env".into(), |tools| format!("{tools}/bin/env"));
+        let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(rootfs.clone()), env);
+        sandbox.args(["--"]).args(self.command_line(invocation)).user(USER_ID, GROUP_ID);
+        if let Some(passwd) =
+            mount_passwd(&rootfs, &format!("user:x:{USER_ID}:{GROUP_ID}::/tmp:/bin/bash"))?
+        {
+            sandbox.mount("/etc/passwd", passwd);
+        }
+        for object in self.visible_objects(store)? {
+            sandbox.mount(object.to_string(), Mount::ReadOnly(store.real_path(&object)));
+        }
+        for (name, value) in self.variables(store, invocation)? {
             sandbox.env(name, value);
         }
         Ok(sandbox)
     }
+}
+
+/// Returns the argument of `lib/pkgs/environment.nix`.
+fn evaluate_arguments(
+    evaluation: &Evaluation,
+    request: &RunRequest<'_>,
+    invocation: &Invocation<'_>,
+) -> Result<NixValue, ErrorList> {
+    let evaluator = &evaluation.evaluator;
+    let mut packages = Vec::new();
+    for package in request.packages {
+        packages.push(evaluate_package(evaluation, package)?);
+    }
+    let kernel = request.kernel.map(|kernel| evaluate_package(evaluation, kernel)).transpose()?;
+    let mut image = evaluator.null();
+    if let Some(text) = request.image {
+        // No reference to an image starts with a dot or a slash.
+        image = if text.as_bytes().starts_with(b".") || text.as_bytes().starts_with(b"/") {
+            evaluator.path(&Path::new(text).canonicalize().map_err(|cause| {
+                Error::input(format!("cannot read {}: {cause}", text.display())).with_source(cause)
+            })?)
+        } else {
+            evaluator.string(text.as_bytes())
+        };
+    }
+    Ok(evaluator.set(&[
+        ("packages", evaluator.list(&packages)),
+        ("image", image),
+        ("kernel", kernel.unwrap_or(evaluator.null())),
+        (
+            "program",
+            invocation.program.as_ref().map_or(evaluator.null(), |path| evaluator.path(path)),
+        ),
+    ]))
 }
 
 /// Evaluates one value of `--package` to a derivation or a list of derivations.
@@ -141,11 +241,4 @@ fn debian_package(evaluation: &Evaluation, name: &str) -> Result<NixValue, Error
         error = error.hint(format!("for the file or directory of that name, write ./{name}"));
     }
     Err(error.into())
-}
-
-/// Returns the `/etc/passwd` of a root file system, with a line added for the user who runs the command.
-fn passwd_file(rootfs: &Path) -> Result<Vec<u8>> {
-    let mut text = store_builder::read_passwd(rootfs)?;
-    text.extend(format!("user:x:{USER_ID}:{GROUP_ID}::/tmp:/bin/bash\n").bytes());
-    Ok(text)
 }

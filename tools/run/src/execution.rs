@@ -1,5 +1,5 @@
 //! The sequence of steps in `store run`, with and without `--cache`. `store run` runs a command in a
-//! sandbox that has the requested packages. It copies the command's *inputs*, which are files of the host,
+//! sandbox or a virtual machine that has the requested packages. It copies the command's *inputs*, which are files of the host,
 //! into a work directory, and copies its *outputs* back afterwards.
 //!
 //! Each run has a scratch directory, the *run directory*. It contains the command's work directory, its
@@ -14,17 +14,20 @@ use std::rc::Rc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use store_builder::sandbox_error;
-use store_core::{Digest, Result, ScratchDirectory, Store, StorePath, Verifier, files};
+use store_core::{
+    Digest, ErrorCategory, Result, ScratchDirectory, Store, StorePath, Verifier, files,
+};
 use store_coverage::CoverageSummary;
 use store_eval_host::{ErrorList, HostServices, current_directory};
-use store_sandbox::{Mount, Sandbox};
+use store_sandbox::Mount;
 
 use crate::cache::{self, CommandCache, HostIdentity, WORK_DIRECTORY};
 use crate::environment::RunEnvironment;
+use crate::guest::{GuestCommand, GuestRunner};
 use crate::inputs::{self, InputCopies, ListedInput};
 use crate::instrumentation::RunInstrumentation;
 use crate::invocation::{Invocation, MappedPath};
+use crate::launcher::Launcher;
 use crate::outputs::{self, OutputSource};
 use crate::request::{RunFrontend, RunRequest};
 use crate::streams::{self, RecordedRun};
@@ -58,11 +61,12 @@ pub fn run(
         // test guesses against the key. The command's output may also contain the secret.
         frontend.print_message("warning: a run with --secret-env is never cached");
     }
-    let environment = RunEnvironment::realise(request.packages, services.clone())?;
-    let run = CommandRun::new(services.store()?, &invocation, &environment, frontend)?;
-    let (sandbox, copies) =
+    let environment = RunEnvironment::realise(request, &invocation, services.clone())?;
+    let run =
+        CommandRun::new(services.store()?, request.guest, &invocation, &environment, frontend)?;
+    let (launcher, copies) =
         run.prepare(&inputs::list(&invocation.inputs, &excluded)?, request.cache)?;
-    let status = sandbox.run_attached().map_err(sandbox_error)?;
+    let status = launcher.run_attached()?;
     Ok(run.finish(status, &run.directory, OutputSource::Command(&copies))?)
 }
 
@@ -84,11 +88,11 @@ fn run_with_cache(
     // The inputs are hashed while the packages are evaluated and built.
     let (environment, early_digests) = thread::scope(|scope| {
         let hashing = scope.spawn(hash_inputs);
-        let environment = RunEnvironment::realise(request.packages, services.clone());
+        let environment = RunEnvironment::realise(request, invocation, services.clone());
         (environment, hashing.join().expect("hashing does not panic"))
     });
     let environment = environment?;
-    let run = CommandRun::new(store, invocation, &environment, frontend)?;
+    let run = CommandRun::new(store, request.guest, invocation, &environment, frontend)?;
     let (stdin, stdin_digest) = if invocation.reads_stdin {
         Some(streams::save_stdin(&run.scratch.join("input"))?).unzip()
     } else {
@@ -100,7 +104,7 @@ fn run_with_cache(
         (None, None)
     };
     let settings = services.host_settings();
-    let host = HostIdentity::current(settings.source_hash);
+    let host = HostIdentity::current(settings.source_hash, environment.realise_guest()?);
     let cache_for = |digests: &[Digest]| {
         CommandCache::new(store, &host, &environment, invocation, digests, stdin_digest)
     };
@@ -122,7 +126,7 @@ fn run_with_cache(
     let inputs = list_inputs()?;
     let cache = cache_for(&cache::input_digests(store, &inputs)?);
     let output_limit = settings.build_options.limits.log;
-    Ok(run.run_and_cache(&inputs, stdin, output_limit, &cache)?)
+    run.run_and_cache(&inputs, stdin, output_limit, &cache)
 }
 
 /// The digest of each input, and when the inputs had those contents.
@@ -134,6 +138,8 @@ struct HashedInputs {
 /// One run of a command whose packages have been built.
 struct CommandRun<'a> {
     store: &'a Store,
+    /// This is `None` if the command runs in a sandbox.
+    guest: Option<&'a GuestRunner>,
     invocation: &'a Invocation<'a>,
     environment: &'a RunEnvironment,
     frontend: &'a dyn RunFrontend,
@@ -147,6 +153,7 @@ struct CommandRun<'a> {
 impl<'a> CommandRun<'a> {
     fn new(
         store: &'a Store,
+        guest: Option<&'a GuestRunner>,
         invocation: &'a Invocation<'a>,
         environment: &'a RunEnvironment,
         frontend: &'a dyn RunFrontend,
@@ -159,23 +166,48 @@ impl<'a> CommandRun<'a> {
             environment,
             directory.join(INSTRUMENTATION_DIRECTORY),
         )?;
-        Ok(Self { store, invocation, environment, frontend, scratch, directory, instrumentation })
+        Ok(Self {
+            store,
+            guest,
+            invocation,
+            environment,
+            frontend,
+            scratch,
+            directory,
+            instrumentation,
+        })
     }
 
-    /// Copies the inputs into the work directory, and returns a sandbox that is ready to start. With
+    /// Copies the inputs into the work directory, and returns a command that is ready to start. With
     /// `normalise_inputs`, the copies get fixed modes and modification times.
     fn prepare(
         &self,
         inputs: &[ListedInput<'_>],
         normalise_inputs: bool,
-    ) -> Result<(Sandbox, InputCopies)> {
+    ) -> Result<(Launcher<'a>, InputCopies)> {
         let work_directory = self.directory.join(WORK_DIRECTORY);
+        let copies = InputCopies::create(inputs, &work_directory, normalise_inputs)?;
+        let Self { store, invocation, environment, .. } = *self;
+        if let Some(runner) = self.guest {
+            // A compiled test may have the absolute path of its data files. The link would be missing from a cache key.
+            let needs_link = !inputs.is_empty() && !normalise_inputs;
+            let command = GuestCommand {
+                words: environment.command_line(invocation),
+                variables: environment.variables(store, invocation)?,
+                work_directory,
+                outputs: invocation.outputs.iter().map(|output| output.relative.clone()).collect(),
+                work_link: if needs_link { Some(current_directory()?) } else { None },
+                counters_directory: self
+                    .instrumentation
+                    .as_ref()
+                    .map(RunInstrumentation::create)
+                    .transpose()?,
+            };
+            return Ok((Launcher::Guest { command, runner, environment }, copies));
+        }
         let temporary_directory = self.scratch.join("tmp");
         files::create_directory(&temporary_directory)?;
-        let copies = InputCopies::create(inputs, &work_directory, normalise_inputs)?;
-        let Invocation { command, variables, secrets, .. } = self.invocation;
-        let mut sandbox =
-            self.environment.sandbox(self.store, command, [&variables[..], secrets].concat())?;
+        let mut sandbox = environment.sandbox(store, invocation)?;
         sandbox.mount("/tmp", Mount::Writable(temporary_directory));
         sandbox.mount(SANDBOX_WORK_DIRECTORY, Mount::Writable(work_directory));
         sandbox.current_dir(SANDBOX_WORK_DIRECTORY);
@@ -183,7 +215,7 @@ impl<'a> CommandRun<'a> {
             instrumentation.mount(&mut sandbox)?;
         }
         self.frontend.stop_progress();
-        Ok((sandbox, copies))
+        Ok((Launcher::Sandbox(sandbox), copies))
     }
 
     /// Runs the command while recording what it prints, and then records a pass or a failure in `cache`.
@@ -194,15 +226,20 @@ impl<'a> CommandRun<'a> {
         stdin: Option<File>,
         output_limit: Option<u64>,
         cache: &CommandCache<'_>,
-    ) -> Result<ExitStatus> {
-        let (mut sandbox, copies) = self.prepare(inputs, true)?;
+    ) -> Result<ExitStatus, ErrorList> {
+        let (launcher, copies) = self.prepare(inputs, true)?;
         // If an input changed while it was being copied, the copy does not match the cache key.
         let inputs_unchanged = inputs::check_unchanged(inputs);
-        if let Some(stdin) = stdin {
-            sandbox.descriptor(0, stdin);
+        let run = |stdout, stderr| launcher.run_with(stdin, stdout, stderr);
+        let recorded = streams::run_and_record(run, &self.directory, output_limit);
+        // In a virtual machine, a kernel panic or a sanitizer's finding ends the command with such an error.
+        if let Err(errors) = &recorded
+            && self.guest.is_some()
+            && errors.0.iter().any(|error| error.category == ErrorCategory::Failure)
+        {
+            cache.record_failure()?;
         }
-        let RecordedRun { status, lost_reader, recording_complete } =
-            streams::run_and_record(sandbox, &self.directory, output_limit)?;
+        let RecordedRun { status, lost_reader, recording_complete } = recorded?;
 
         // `finish` writes more files among the coverage counters, so the result is collected before it.
         let mut result = None;
@@ -226,7 +263,7 @@ impl<'a> CommandRun<'a> {
                 self.frontend.print_message(&warning);
             }
         }
-        finished
+        Ok(finished?)
     }
 
     /// Returns whether the command itself has failed. An output that cannot be copied to the host does

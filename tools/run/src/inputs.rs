@@ -219,7 +219,7 @@ pub(crate) fn copy_file_or_link(from: &Path, metadata: &Metadata, to: &Path) -> 
 
 /// Creates the directories above `relative` in the work directory. Removes any symbolic link on the way
 /// that an earlier input has brought, because copying through that link could write to the host's files.
-fn create_parents(work_directory: &Path, relative: &Path) -> Result<()> {
+pub(crate) fn create_parents(work_directory: &Path, relative: &Path) -> Result<()> {
     let mut path = work_directory.to_owned();
     for component in relative {
         files::create_directory(&path)?;

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, slice};
 
-use store_agent::{COUNTERS_DIR, FINDINGS_DIR, INSTRUMENTATION_DIR, is_finding};
+use store_agent::{COUNTERS_DIR, EXIT_COUNTERS_DIR, FINDINGS_DIR, INSTRUMENTATION_DIR, is_finding};
 use store_core::{Context, Error, ErrorKind, HashedFiles, Result, Store, StorePath, files};
 use store_coverage::{
     CounterSample, CoverageSummary, Instrumentation, MeasuredTest, find_archives,
@@ -19,6 +19,7 @@ use crate::request::RunFrontend;
 
 /// A coverage report is organised by test and by machine. A command appears as both under this name.
 const REPORT_NAME: &str = "run";
+const SUBDIRECTORIES: [&str; 3] = [COUNTERS_DIR, EXIT_COUNTERS_DIR, FINDINGS_DIR];
 
 /// The directory to which one command's instrumented programs write, and the packages that they come from.
 pub(crate) struct RunInstrumentation<'a> {
@@ -45,14 +46,22 @@ impl<'a> RunInstrumentation<'a> {
 
     /// Creates the directory, and lets the programs in `sandbox` write to it.
     pub(crate) fn mount(&self, sandbox: &mut Sandbox) -> Result<()> {
-        for name in [COUNTERS_DIR, FINDINGS_DIR] {
-            files::create_directory(&self.directory.join(name))?;
+        self.create()?;
+        for name in SUBDIRECTORIES {
             sandbox.mount(
                 Path::new(INSTRUMENTATION_DIR).join(name),
                 Mount::Writable(self.directory.join(name)),
             );
         }
         Ok(())
+    }
+
+    /// Creates the directory, and returns the subdirectory in which to save the counters from a virtual machine.
+    pub(crate) fn create(&self) -> Result<PathBuf> {
+        for name in SUBDIRECTORIES {
+            files::create_directory(&self.directory.join(name))?;
+        }
+        Ok(self.directory.join(COUNTERS_DIR))
     }
 
     /// Creates the directory as a copy of `cached`, which is the same directory in a cached result.
@@ -74,7 +83,12 @@ impl<'a> RunInstrumentation<'a> {
         if archives.is_empty() {
             return Ok(None);
         }
-        let counters = CounterSample::from_directory(&self.directory.join(COUNTERS_DIR), |_| true)?;
+        let mut counters = CounterSample::default();
+        for name in [COUNTERS_DIR, EXIT_COUNTERS_DIR] {
+            counters
+                .files
+                .extend(CounterSample::from_directory(&self.directory.join(name), |_| true)?.files);
+        }
         // A report divides a test into named steps, and counts steps of the same name only once.
         // The run is one step, which is named after the hash of its counters. When reports are
         // merged, different runs then count separately, and cached replays of one run count once.

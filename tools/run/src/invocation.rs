@@ -10,12 +10,26 @@ use store_core::{Context, Error, ErrorCategory, Result};
 
 use crate::request::RunRequest;
 
+/// A program below one of these directories is looked for in the machine or the image, and never on the host.
+const SYSTEM_DIRECTORIES: [&str; 8] = [
+    "/bin",
+    "/nix/store",
+    "/sbin",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/libexec",
+    "/usr/local/bin",
+    "/usr/sbin",
+];
+
 /// Pairs of an environment variable's name and value.
 pub(crate) type Variables = Vec<(OsString, OsString)>;
 
 /// A validated command, with everything that it is given except its packages.
 pub(crate) struct Invocation<'a> {
     pub command: &'a [OsString],
+    /// The host's file that is to be run in place of the command's first word.
+    pub program: Option<PathBuf>,
     pub variables: Variables,
     /// Variables whose values must never be stored.
     pub secrets: Variables,
@@ -54,6 +68,7 @@ impl<'a> Invocation<'a> {
         }
         Ok(Self {
             command: request.command,
+            program: find_host_program(request, &inputs, current_directory),
             variables: parse_variables(request.variables)?,
             secrets: read_secrets(request.secrets)?,
             inputs,
@@ -67,6 +82,30 @@ impl<'a> Invocation<'a> {
         let outputs = self.outputs.iter().map(|output| output.host.as_path());
         outputs.filter(|output| self.inputs.iter().all(|input| input.host != *output))
     }
+}
+
+/// In a virtual machine or an image, a command may name a program of the host, such as a test that Cargo has built.
+/// Returns that file, unless it is among the inputs already, or is in a directory that every system has.
+fn find_host_program(
+    request: &RunRequest<'_>,
+    inputs: &[MappedPath],
+    current_directory: &Path,
+) -> Option<PathBuf> {
+    let word = Path::new(request.command.first()?);
+    if (request.guest.is_none() && request.image.is_none())
+        || !word.as_os_str().as_bytes().contains(&b'/')
+    {
+        return None;
+    }
+    let path = resolve_parent_components(&current_directory.join(word));
+    let is_system_program = SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory));
+    let is_copied = |input: &MappedPath| {
+        path.starts_with(&input.host) && !store_eval_host::may_be_ignored(&path)
+    };
+    if is_system_program || (word.is_relative() && inputs.iter().any(is_copied)) {
+        return None;
+    }
+    path.canonicalize().ok().filter(|file| file.is_file())
 }
 
 /// Decides where each of `paths` is in the work directory. A path below the current directory keeps its

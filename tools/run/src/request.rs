@@ -1,10 +1,12 @@
 //! What the caller of `store run`'s engine provides: the user's request, and a way to talk to the user.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use store_core::{Result, Store};
 use store_coverage::{CoverageBundle, CoverageSummary};
+
+use crate::guest::GuestRunner;
 
 /// A command to run in a sandbox, as the user has described it. Nothing has been validated yet.
 pub struct RunRequest<'a> {
@@ -12,6 +14,12 @@ pub struct RunRequest<'a> {
     pub command: &'a [OsString],
     /// Each is the name of a Debian package, a `.deb` file, or a Nix file or expression.
     pub packages: &'a [OsString],
+    /// The container image to run the command in, as a reference or a path.
+    pub image: Option<&'a OsStr>,
+    /// With this, the command runs in a virtual machine instead of a sandbox.
+    pub guest: Option<&'a GuestRunner>,
+    /// The package with that machine's kernel, in the same form as one of `packages`.
+    pub kernel: Option<&'a OsStr>,
     /// The files and directories to copy into the sandbox. `-` stands for standard input.
     pub inputs: &'a [PathBuf],
     /// The files and directories to copy back.

@@ -6,16 +6,16 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, PipeReader, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::OnceLock;
 use std::thread;
 
 use parking_lot::Mutex;
-use store_builder::{format_size, sandbox_error};
+use store_builder::format_size;
 use store_core::{Context, Digest, Error, Result, files};
-use store_sandbox::Sandbox;
+use store_eval_host::ErrorList;
 
 /// The file of a recording that lists its chunks. Each entry is a little-endian `u32`, which is twice the
 /// chunk's length plus the number of its [`OutputStream`].
@@ -40,24 +40,25 @@ pub(crate) struct RecordedRun {
 
 /// Runs the command, passes its output on, and records the output in `directory`. The recording is
 /// abandoned if it would exceed `limit` bytes.
+///
+/// `run` runs the command with the given standard output and standard error, and closes both. If there is no
+/// standard error, the command has to use its standard output for both.
 pub(crate) fn run_and_record(
-    mut sandbox: Sandbox,
+    run: impl FnOnce(OwnedFd, Option<OwnedFd>) -> Result<ExitStatus, ErrorList>,
     directory: &Path,
     limit: Option<u64>,
-) -> Result<RecordedRun> {
+) -> Result<RecordedRun, ErrorList> {
     let recorder = Mutex::new(Ok(Recorder::create(directory, limit.unwrap_or(u64::MAX))?));
     let (stdout_reader, stdout_writer) = io::pipe().context("create a pipe")?;
     let mut pipes = vec![(OutputStream::Stdout, stdout_reader)];
-    if are_joined() {
-        sandbox.output(stdout_writer).map_err(sandbox_error)?;
-    } else {
+    let mut stderr = None;
+    if !are_joined() {
         let (stderr_reader, stderr_writer) = io::pipe().context("create a pipe")?;
-        sandbox.descriptor(1, stdout_writer).descriptor(2, stderr_writer);
+        stderr = Some(stderr_writer.into());
         pipes.push((OutputStream::Stderr, stderr_reader));
     }
 
     let write_error = OnceLock::new();
-    let process = sandbox.spawn().map_err(sandbox_error)?;
     let status = thread::scope(|scope| {
         for (stream, pipe) in pipes {
             let recorder = &recorder;
@@ -68,12 +69,12 @@ pub(crate) fn run_and_record(
                 }
             });
         }
-        process.wait()
-    });
+        run(stdout_writer.into(), stderr)
+    })?;
     let lost_reader = match write_error.into_inner() {
         None => false,
         Some(error) if error.kind() == io::ErrorKind::BrokenPipe => true,
-        Some(error) => return Err(output_error(error)),
+        Some(error) => return Err(output_error(error).into()),
     };
     Ok(RecordedRun { status, lost_reader, recording_complete: recorder.into_inner().map(drop) })
 }

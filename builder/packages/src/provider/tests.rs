@@ -38,7 +38,10 @@ fn sample_provider(directory: &TempDir) -> LockedPackages {
     };
     let store = Arc::new(Store::open(&directory.path().join("store")).unwrap());
     let context = Arc::new(SourceContext::new(store, settings, Arc::new(NoProgress)));
-    LockedPackages::new(Arc::new(DebianSource::new(context)))
+    LockedPackages::new(
+        Arc::new(DebianSource::new(context.clone())),
+        Arc::new(ProjectSource::new(context)),
+    )
 }
 
 #[test]

@@ -101,6 +101,7 @@ fn calls_about_the_session() {
         json!({ "reading": 1, "timeout": 2.5 }),
         ReadPicture { reading: 1, timeout: Some(2.5) },
     );
+    check_session("name_fork", json!({ "name": "a" }), NameFork { name: "a".into() });
     check_session("show_consoles", json!({ "shown": true }), ShowConsoles { shown: true });
     check_session(
         "explain",
@@ -193,6 +194,11 @@ fn calls_that_run_commands() {
         "terminal",
         json!({ "command": "bash", "quiet": true, "rows": 24, "columns": 80 }),
         Terminal { command: "bash".into(), rows: 24, columns: 80 },
+    );
+    check_machine(
+        "import_lcov",
+        json!({ "path": "/a" }),
+        ImportLcov { path: "/a".into(), source: None },
     );
     check_machine(
         "import_junit",

@@ -8,6 +8,7 @@
 
 mod counters;
 mod findings;
+mod interpreters;
 mod processes;
 
 use std::fs::{self, File, Permissions};
@@ -24,7 +25,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
 use store_agent::{
     COUNTERS_DIR, CounterData, CoverageDump, EXIT_COUNTERS_DIR, Event, FINDINGS_DIR,
-    INSTRUMENTATION_DIR, MAX_CHUNK_SIZE, ProgramWithCounters,
+    INSTRUMENTATION_DIR, INTERPRETERS_DIR, MAX_CHUNK_SIZE, ProgramWithCounters,
 };
 
 use self::findings::Findings;
@@ -58,7 +59,9 @@ struct Collectors {
 /// Creates the directories to which instrumented programs write. This must happen before any
 /// program runs.
 pub(crate) fn create_directories() -> Result<()> {
-    for path in [COUNTERS_DIR, EXIT_COUNTERS_DIR, FINDINGS_DIR].map(data_directory) {
+    for path in
+        [COUNTERS_DIR, EXIT_COUNTERS_DIR, FINDINGS_DIR, INTERPRETERS_DIR].map(data_directory)
+    {
         let operation = format_args!("create {}", path.display());
         fs::create_dir_all(&path).context(operation)?;
         fs::set_permissions(&path, Permissions::from_mode(0o777)).context(operation)?;
@@ -131,6 +134,7 @@ impl InstrumentationCollector {
             collect_kernel_counters(debugfs, &mut dump);
         }
         counters::collect(&mut dump);
+        interpreters::request_counts(&mut dump);
         state.processes.collect_counters(&mut dump);
         let bytes = postcard::to_stdvec(&dump).unwrap_or_default();
         for chunk in bytes.chunks(MAX_CHUNK_SIZE).chain([&[][..]]) {

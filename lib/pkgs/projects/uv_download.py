@@ -1,0 +1,244 @@
+"""Downloads the packages that a project's `uv.lock` pins for this Python, and runs none of them.
+
+python.sh runs this script in the project's skeleton, which has the lock file, and for each of the
+project's own packages a file `dependencies.json` with some fields of its `pyproject.toml`. The
+variables `extras` and `groups` name the optional dependencies to include. The script creates these
+entries in the directory that the variable `out` names:
+
+- `files` has the wheels, the source archives, and a directory for each Git dependency.
+- `local-packages` lists the directories of the project's own packages.
+- `build-requirements.json` lists the tools that are needed to build what is not a wheel.
+
+Nothing is resolved here. The script only follows the dependencies that the lock file records.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from pip._vendor import requests
+from pip._vendor.packaging.markers import Marker
+from pip._vendor.packaging.requirements import Requirement
+from pip._vendor.packaging.specifiers import SpecifierSet
+from pip._vendor.packaging.tags import sys_tags
+from pip._vendor.packaging.utils import canonicalize_name, parse_wheel_filename
+
+if sys.version_info >= (3, 11):  # noqa: UP036
+    import tomllib
+else:
+    from pip._vendor import tomli as tomllib
+
+Package = dict[str, Any]
+PYPI = "https://pypi.org/simple"
+OUT = Path(os.environ["out"])  # noqa: SIM112
+# The rank of each kind of wheel that this Python can use. The best has the lowest number.
+TAG_RANKS = {tag: rank for rank, tag in enumerate(sys_tags())}
+
+
+def read_fields(directory: str) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(Path(directory, "dependencies.json").read_text())
+    return fields
+
+
+def local_directory(package: Package) -> str | None:
+    """Returns the directory of one of the project's own packages, and None for any other."""
+    source = package["source"]
+    directory: str | None = source.get("editable") or source.get("virtual") or source.get("directory")
+    return directory
+
+
+def check_up_to_date(package: Package, directory: str) -> None:
+    """Fails if `pyproject.toml` asks for something that it did not ask for when it was locked."""
+    fields = read_fields(directory)
+    locked = package.get("metadata", {}).get("requires-dist", [])
+    optional = fields.get("optional-dependencies", {}).values()
+    for line in fields.get("dependencies", []) + [line for lines in optional for line in lines]:
+        wanted = Requirement(line)
+        entries = [entry for entry in locked if entry["name"] == canonicalize_name(wanted.name)]
+        # uv records no version for a dependency that comes from a directory or a repository.
+        if not any(SpecifierSet(entry.get("specifier", str(wanted.specifier))) == wanted.specifier for entry in entries):
+            sys.exit(f"error: uv.lock is out of date: it lacks '{line}'\nhint: run `uv lock`")
+
+
+def select_packages(lock: dict[str, Any]) -> list[Package]:
+    """Returns the workspace's members, and all that they depend on under this Python."""
+    by_name: dict[str, list[Package]] = {}
+    for package in lock.get("package", []):
+        by_name.setdefault(package["name"], []).append(package)
+    member_names = lock.get("manifest", {}).get("members", [])
+    members = [
+        package
+        for package in lock.get("package", [])
+        if package["name"] in member_names or local_directory(package) == "."
+    ]
+
+    pending = [{"name": member["name"]} for member in members]
+    for variable, table in [("extras", "optional-dependencies"), ("groups", "dev-dependencies")]:
+        for name in map(canonicalize_name, os.environ[variable].split()):
+            lists = [member[table][name] for member in members if name in member.get(table, {})]
+            if not lists:
+                sys.exit(f"error: uv.lock has no '{name}' among its {variable}")
+            pending += [edge for edges in lists for edge in edges]
+    if lock.get("conflicts"):
+        sys.exit("error: a uv.lock with conflicting extras or groups is not supported")
+
+    selected: dict[str, Package] = {}
+    visited: set[tuple[str, str]] = set()
+    while pending:
+        edge = pending.pop()
+        if "marker" in edge and not Marker(edge["marker"]).evaluate():
+            continue
+        # An edge names a version and a source only if the lock file has several of that package.
+        package = next(
+            package
+            for package in by_name[edge["name"]]
+            if all(package.get(key) == edge[key] for key in ("version", "source") if key in edge)
+        )
+        selected[package["name"]] = package
+        for extra in ["", *edge.get("extra", [])]:
+            if (package["name"], extra) not in visited:
+                visited.add((package["name"], extra))
+                optional = package.get("optional-dependencies", {})
+                pending += optional.get(extra, []) if extra else package.get("dependencies", [])
+    return [selected[name] for name in sorted(selected)]
+
+
+def file_name(file: dict[str, str]) -> str:
+    return unquote(os.path.basename(urlsplit(file.get("url") or file.get("path") or file["filename"]).path))
+
+
+def best_wheel(package: Package) -> dict[str, str] | None:
+    def rank(wheel: dict[str, str]) -> int:
+        tags = parse_wheel_filename(file_name(wheel))[3]
+        return min(TAG_RANKS.get(tag, len(TAG_RANKS)) for tag in tags)
+
+    usable = [wheel for wheel in package.get("wheels", []) if rank(wheel) < len(TAG_RANKS)]
+    return min(usable, key=rank, default=None)
+
+
+def login_for(index_url: str) -> tuple[str, str] | None:
+    """Returns the user and the password that uv's variables have for one of the project's indexes."""
+    for index in read_fields(".")["indexes"]:
+        if index.get("url", "").rstrip("/") == index_url.rstrip("/") and "name" in index:
+            prefix = "UV_INDEX_" + "".join(c if c.isalnum() else "_" for c in index["name"].upper())
+            user, password = (os.environ.get(f"{prefix}_{key}", "") for key in ("USERNAME", "PASSWORD"))
+            if user or password:
+                return user, password
+    return None
+
+
+def download_wheels(index_url: str, lines: list[str]) -> None:
+    """Has pip download wheels from one index. For PyPI, the user's own settings choose a mirror."""
+    variables = dict(os.environ)
+    if index_url.rstrip("/") != PYPI:
+        login = login_for(index_url)
+        user_info = ":".join(quote(part, safe="") for part in login) + "@" if login else ""
+        variables["PIP_INDEX_URL"] = index_url.replace("://", f"://{user_info}", 1)
+    Path("wheels.txt").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "pip", "download", "--requirement", "wheels.txt"]
+    # pip would run the build code of a source archive, so it must not choose one.
+    command += ["--only-binary=:all:", "--no-deps", "--require-hashes", "--ignore-requires-python"]
+    command += ["--dest", str(OUT / "files"), "--no-cache-dir", "--no-input", "--progress-bar=off"]
+    if subprocess.run([*command, "--disable-pip-version-check"], env=variables, check=False).returncode:
+        sys.exit(1)
+
+
+def download_file(package: Package, file: dict[str, str]) -> Path:
+    """Fetches a file by its URL or its path, and checks its hash."""
+    source = package["source"]
+    location = file.get("url") or source.get("url") or source["path"]
+    target = OUT / "files" / file_name({"url": location})
+    if "://" in location:
+        index_url = source.get("registry", "")
+        is_on_index = urlsplit(index_url).netloc == urlsplit(location).netloc
+        login = login_for(index_url) if is_on_index else None
+        with requests.get(location, auth=login, stream=True, timeout=60) as response:
+            if not response.ok:
+                sys.exit(f"error: cannot get {target.name}: status {response.status_code}")
+            with target.open("wb") as output:
+                output.writelines(response.iter_content(1 << 20))
+    else:
+        shutil.copyfile(location, target)
+    algorithm, _, expected = file.get("hash", "").partition(":")
+    if not expected or hashlib.new(algorithm, target.read_bytes()).hexdigest() != expected:
+        sys.exit(f"error: {target.name} does not have the hash that uv.lock records")
+    return target
+
+
+def check_out(package: Package) -> Path:
+    """Creates a directory with the files of a Git dependency, and returns the package's part of it."""
+    parts = urlsplit(package["source"]["git"])
+    url = package["source"]["git"].split("#")[0].split("?")[0]
+    target = OUT / "files" / canonicalize_name(package["name"])
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", "--", url, target], check=True)
+    subprocess.run(["git", "-C", target, "switch", "--quiet", "--detach", "--", parts.fragment], check=True)
+    subprocess.run(["git", "-C", target, "submodule", "update", "--quiet", "--init", "--recursive"], check=True)
+    shutil.rmtree(target / ".git")
+    subdirectory = parse_qs(parts.query).get("subdirectory", ["."])[0]
+    Path(f"{target}.subdirectory").write_text(subdirectory)
+    return target / subdirectory
+
+
+def build_requirements(source: Path) -> list[str]:
+    """Returns the tools that a directory or a source archive names in its `pyproject.toml`."""
+    text = b""
+    if source.is_dir():
+        text = b"".join(file.read_bytes() for file in source.glob("pyproject.toml"))
+    elif zipfile.is_zipfile(source):
+        with zipfile.ZipFile(source) as archive:
+            for name in archive.namelist():
+                if name.split("/")[1:] == ["pyproject.toml"]:
+                    text = archive.read(name)
+    else:
+        with tarfile.open(source) as tar:
+            for member in tar:
+                if member.name.split("/")[1:] == ["pyproject.toml"] and (file := tar.extractfile(member)):
+                    text = file.read()
+    return list(tomllib.loads(text.decode()).get("build-system", {}).get("requires", ["setuptools"]))
+
+
+def download() -> None:
+    if not Path("uv.lock").exists():
+        (OUT / "local-packages").write_text(".\n")
+        return
+    directories: list[str] = []
+    wheels_by_index: dict[str, list[str]] = {}
+    tools: set[str] = set()
+    for package in select_packages(tomllib.loads(Path("uv.lock").read_text("utf-8-sig"))):
+        name, source = package["name"], package["source"]
+        if directory := local_directory(package):
+            check_up_to_date(package, directory)
+            directories.append(directory)
+        elif "git" in source:
+            tools.update(build_requirements(check_out(package)))
+        elif (wheel := best_wheel(package)) and "registry" in source and "hash" in wheel:
+            line = f"{name}=={package['version']} --hash={wheel['hash']}"
+            wheels_by_index.setdefault(source["registry"], []).append(line)
+        elif wheel:
+            download_file(package, wheel)
+        elif "sdist" in package:
+            tools.update(build_requirements(download_file(package, package["sdist"])))
+        else:
+            sys.exit(f"error: uv.lock has no file of {name} for Python {sys.version.split()[0]} on this system")
+    for index_url, lines in wheels_by_index.items():
+        download_wheels(index_url, lines)
+    (OUT / "local-packages").write_text("".join(f"{directory}\n" for directory in directories))
+    (OUT / "build-requirements.json").write_text(json.dumps(sorted(tools)))
+
+
+def print_unmet_version() -> None:
+    """Prints the versions of Python that the project asks for, if this version is not among them."""
+    wanted = read_fields(".").get("requires-python", "")
+    if not SpecifierSet(wanted).contains(".".join(map(str, sys.version_info[:3]))):
+        print(wanted)
+
+
+{"download": download, "unmet-version": print_unmet_version}[sys.argv[1]]()
