@@ -59,7 +59,9 @@ impl Backends {
                 &boot_image,
                 settings.accelerator,
             )?;
-            ANNOUNCE_ACCELERATOR.call_once(|| job.progress.note(&choice.explanation));
+            if !settings.hides_accelerator {
+                ANNOUNCE_ACCELERATOR.call_once(|| job.progress.note(&choice.explanation));
+            }
             backends.qemu = Some((qemu, choice.accelerator));
         }
         Ok(backends)

@@ -39,6 +39,8 @@ pub struct TestSettings {
     pub capture: bool,
     /// Show the machines' consoles, and all output of commands without a rate limit.
     pub verbose: bool,
+    /// Leaves out the line that says whether KVM or emulation is used.
+    pub hides_accelerator: bool,
     /// How many tests, or forks of tests, may run at once in this process.
     pub jobs: usize,
 }

@@ -2,6 +2,7 @@
 //! is done by the crate `store-run`.
 
 use std::ffi::OsString;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, ExitStatus};
@@ -91,6 +92,8 @@ fn run_in_sandbox(arguments: &RunArguments, settings: GlobalSettings) -> Result<
     }
     let guest = arguments.vm.then_some(GuestRunner::new(terminal::stop_progress));
     session.guest_runner.clone_from(&guest);
+    // A program that reads our standard error should get only what the command writes.
+    session.test_settings.hides_accelerator = !io::stderr().is_terminal();
     let request = RunRequest {
         image: arguments.image.as_deref(),
         guest: guest.as_ref(),

@@ -41,10 +41,6 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
             }
         }
     }
-    if skeleton.has_file(&root.join("vendor/modules.txt")) {
-        skeleton.whole_directories.insert(root.join("vendor"));
-        skeleton.has_downloads = false;
-    }
 
     // The first component of a path in the standard library has no dot.
     let is_dependency = |import: &String| {
@@ -59,7 +55,14 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
     let manifest =
         root.join(if skeleton.has_file(&root.join("go.work")) { "go.work" } else { "go.mod" });
     let manifest = skeleton.read_text(&manifest)?;
-    skeleton.set_detail("goVersion", directive(&manifest, "go").unwrap_or_default());
+    let version = directive(&manifest, "go").unwrap_or_default();
+    // Go ignores `vendor` in a module that was written for a version before 1.14.
+    let minor_version = version.split('.').nth(1).and_then(|minor| minor.parse::<u32>().ok());
+    if minor_version >= Some(14) && skeleton.has_file(&root.join("vendor/modules.txt")) {
+        skeleton.whole_directories.insert(root.join("vendor"));
+        skeleton.has_downloads = false;
+    }
+    skeleton.set_detail("goVersion", version);
     skeleton.name = directive(&manifest, "module").map(|module| program_name(&module).to_owned());
     let program = programs
         .iter()
