@@ -211,3 +211,32 @@ fn the_kernel_coverage_example_measures_each_case() {
     assert!(function_ran(&project, "cases/copy.info", "linux/fs/splice.c", "do_tee"));
     assert!(!function_ran(&project, "cases/resize.info", "linux/fs/splice.c", "do_tee"));
 }
+
+#[test]
+fn tracefiles_from_a_machine_and_from_the_host_are_merged() {
+    let project = Project::with_spec(
+        r#"{ nodes.machine.systemd.enable = false; testScript = ""; cases.one = ''
+          machine.succeed("cp -r ${./.} /app")
+          machine.import_lcov("/app/reports/guest.info", source="/app")
+        ''; cases.bad = ''machine.import_lcov("/etc/passwd")''; }"#,
+    );
+    project
+        .write("src/a.rb", "one\ntwo\nthree\n")
+        .write("reports/guest.info", "SF:/app/src/a.rb\nDA:1,2\nDA:2,0\nDA:3,0\nend_of_record\n")
+        .write(
+            "reports/host.info",
+            "\u{feff}TN:\r\nSF:/ci/work/src/a.rb\r\nDA:1,1\r\nDA:2,5\r\nend_of_record\r\n",
+        );
+    project
+        .store(&["vm", "--backend", "container"])
+        .fails(1, &["cannot import /etc/passwd: it is not an lcov tracefile"]);
+    assert!(project.read("result/coverage/cases/one.info").contains("DA:1,2\n"));
+    project.store(&["coverage", "result", "reports/host.info"]).succeeds();
+    let merged = project.read("result-coverage/coverage/lcov.info");
+    assert!(
+        merged.contains("SF:src/a.rb\n") && merged.contains("DA:1,3\nDA:2,5\nDA:3,0\n"),
+        "{merged}"
+    );
+    assert_eq!(project.read("result-coverage/coverage/sources/src/a.rb"), "one\ntwo\nthree\n");
+    project.store(&["coverage", "src/a.rb"]).fails(2, &["cannot import src/a.rb"]);
+}

@@ -18,6 +18,7 @@ mod language;
 mod machines;
 mod output;
 mod packages;
+mod projects;
 mod protocol;
 mod references;
 mod sharing;
@@ -102,6 +103,20 @@ examples! {
         "packages.md#your-own-sources"
     );
 
+    projects::the_spec_of_the_nix_page_passes("nix.md#the-nix-that-a-spec-needs");
+    projects::a_rust_server_answers("rust.md#rust-projects");
+    projects::a_python_server_answers("python.md#python-projects");
+    #[ignore = "installing npm takes minutes; run it with scripts/test --all"]
+    projects::a_node_server_answers("node.md#nodejs-projects");
+    #[ignore = "compiling Go's standard library takes minutes; run it with scripts/test --all"]
+    projects::a_go_server_answers("go.md#go-projects");
+    projects::a_guest_creates_a_bridge("run.md#in-a-virtual-machine");
+    projects::cargo_test_runs_in_a_guest("rust.md#running-cargo-test-in-a-machine");
+    #[ignore = "it needs cargo-nextest and Go from conda-forge; run it with scripts/test --all"]
+    projects::nextest_and_go_test_give_each_test_a_fresh_guest(
+        "rust.md#running-cargo-test-in-a-machine",
+        "go.md#running-go-test-in-a-machine"
+    );
     protocol::a_fork_answers_as_the_transcripts_show(
         "protocol.md#the-script-protocol",
         "pytest.md#other-languages"

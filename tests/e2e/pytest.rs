@@ -55,3 +55,22 @@ def test_it(machine, request):
         assert!(run.stdout.contains(part), "no `{part}` in:\n{}", run.stdout);
     }
 }
+
+#[test]
+fn the_coverage_of_all_tests_is_merged_with_one_case_for_each() {
+    let test = r#"
+def cover(machine, line):
+    machine.succeed(f"echo code > /a.c; printf 'SF:a.c\\nDA:1,0\\nDA:2,0\\nDA:3,0\\nDA:4,0\\nDA:{line},1\\nend_of_record' > /a.info")
+    machine.import_lcov("/a.info")
+def test_one(machine): cover(machine, 1)
+def test_two(machine): cover(machine, 2)
+"#;
+    let stdout = pytest(test, "", &["--store-spec=../default.nix"]).succeeds().stdout;
+    let row = |name| {
+        stdout.lines().find(|line| line.contains(name)).unwrap_or_else(|| panic!("{stdout}"))
+    };
+    assert!(
+        row("test_it.py::test_two").contains("25.0") && row("total").contains("50.0"),
+        "{stdout}"
+    );
+}

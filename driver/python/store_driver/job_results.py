@@ -16,11 +16,15 @@ class FailedJobStatus(int):
     _key: tuple[str, str]
 
     @classmethod
-    def record(cls, connection: Connection, machine: str, job: str, status: int, output: str) -> "FailedJobStatus":
+    def record(
+        cls, connection: Connection, machine: str, job: str, status: int, output: str
+    ) -> "FailedJobStatus":
         result = cls(status)
         result._connection = connection
         result._key = (machine, job)
-        connection.unread_failures[result._key] = f"{machine}: the script ignored the status of start_job({job!r}): {output}"
+        connection.unread_failures[result._key] = (
+            f"{machine}: the script ignored the status of start_job({job!r}): {output}"
+        )
         return result
 
     def _read(self) -> int:

@@ -87,10 +87,18 @@ class CoverageMerger:
         if directory := vars(report).get("store_coverage"):
             self._directories.append(directory)
 
-    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
+    def pytest_terminal_summary(
+        self, terminalreporter: "pytest.TerminalReporter", config: pytest.Config
+    ) -> None:
         if self._directories:
             command = [store_command(config), "coverage", *self._directories]
-            run = subprocess.run(command, cwd=config.invocation_params.dir, capture_output=True, text=True, check=False)
+            run = subprocess.run(
+                command,
+                cwd=config.invocation_params.dir,
+                capture_output=True,
+                text=True,
+                check=False,
+            )
             terminalreporter.section("coverage of the machines")
             terminalreporter.write(run.stderr + run.stdout)
 
@@ -106,7 +114,7 @@ def pytest_runtest_makereport(
     if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
         item.stash[FAILURE] = call.excinfo.exconly()[: 1 << 16]
     if call.when == "teardown" and COVERAGE in item.stash:
-        # Under pytest-xdist, only the attributes of a report reach the process that merges the data.
+        # Under pytest-xdist, only a report's attributes reach the process that merges the data.
         vars(report)["store_coverage"] = item.stash[COVERAGE]
     return report
 
@@ -139,7 +147,10 @@ def store_prepare(pytestconfig: pytest.Config) -> Iterator[Prepare]:
 
 @pytest.fixture
 def network(
-    request: pytest.FixtureRequest, store_prepare: Prepare, tmp_path: Path, tmp_path_factory: pytest.TempPathFactory
+    request: pytest.FixtureRequest,
+    store_prepare: Prepare,
+    tmp_path: Path,
+    tmp_path_factory: pytest.TempPathFactory,
 ) -> Iterator[Network]:
     """This test's own fork of the machines, in the state in which the spec's testScript
     left them.

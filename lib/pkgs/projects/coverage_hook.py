@@ -14,13 +14,13 @@ import socket
 from typing import Any, NoReturn
 
 DIRECTORY = "/dev/shm/.store"
-# A jump from one line to another. A negative number stands for entering or leaving the function that
-# starts at that line.
+# A jump from one line to another. A negative number stands for entering or leaving the function
+# that starts at that line.
 Arc = tuple[int, int]
 
 
 def format_record(file: dict[str, Any], raw_arcs: set[Arc]) -> str:
-    """Returns the lcov record of a file in which `raw_arcs` have run. instrument.py describes it."""
+    """Returns the lcov record of `file`, from instrument.py, in which `raw_arcs` have run."""
 
     def first_line(number: int) -> int:
         first: int = file["first_lines"].get(str(abs(number)), abs(number))
@@ -71,7 +71,7 @@ class Recorder:
         self._coverage.start()
 
     def _begin_process(self) -> None:
-        """Starts the thread that waits for requests. A forked child has none of its parent's threads."""
+        """Starts the thread that waits for requests. A forked child needs its own."""
         self._lock = self._allocate_lock()
         if self._listener is not None:
             self._listener.close()
@@ -89,8 +89,8 @@ class Recorder:
                     self._write()
 
     def _write(self) -> None:
-        # coverage.py's public `get_data` empties these sets, which loses what another thread adds at
-        # that moment. This relies on the version of coverage.py in Debian's release.
+        # coverage.py's public `get_data` empties these sets, which loses what another thread adds
+        # at that moment. This relies on the version of coverage.py in Debian's release.
         collector = self._coverage._collector
         with self._lock:
             records = []
@@ -101,7 +101,7 @@ class Recorder:
                     arcs = set(map(unpack_arc, new)) if collector.packed_arcs else new
                     records.append(format_record(self._files[path], arcs))
             if records:
-                # The agent skips a file whose name starts with "tmp.", so it never reads half of one.
+                # The agent skips a file whose name starts with "tmp.", so it reads only whole ones.
                 name = unique_name()
                 with open(f"{DIRECTORY}/exits/tmp.{name}", "w") as file:
                     file.write("".join(records))

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import sys
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,12 @@ from coverage.python import PythonFileReporter
 
 
 def find_original(installed: Path, candidates: list[Path]) -> Path | None:
-    """Returns the source file with the same contents whose path ends most like the installed one."""
+    """Returns the source file with equal contents whose path ends most like the installed one."""
     contents = installed.read_bytes()
 
     def common_suffix(candidate: Path) -> int:
-        return len(os.path.commonprefix([candidate.parts[::-1], installed.parts[::-1]]))
+        pairs = zip(reversed(candidate.parts), reversed(installed.parts), strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
     equal = [candidate for candidate in candidates if candidate.read_bytes() == contents]
     return max(equal, key=common_suffix, default=None)
@@ -37,7 +39,9 @@ def analyse(original: Path, settings: Coverage) -> dict[str, Any]:
     reporter = PythonFileReporter(str(original), settings)
     excluded, exits = reporter.excluded_lines(), reporter.exit_counts()
     branches = [
-        (start, end) for start, end in reporter.arcs() if exits.get(start, 0) > 1 and not {start, end} & excluded
+        (start, end)
+        for start, end in reporter.arcs()
+        if exits.get(start, 0) > 1 and not {start, end} & excluded
     ]
     numbers = range(1, reporter.source().count("\n") + 2)
     first_lines = {number: min(reporter.translate_lines([number])) for number in numbers}

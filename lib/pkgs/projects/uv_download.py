@@ -24,12 +24,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from pip._vendor import requests
 from pip._vendor.packaging.markers import Marker
 from pip._vendor.packaging.requirements import Requirement
 from pip._vendor.packaging.specifiers import SpecifierSet
 from pip._vendor.packaging.tags import sys_tags
 from pip._vendor.packaging.utils import canonicalize_name, parse_wheel_filename
+from pip._vendor.requests.api import get
 
 if sys.version_info >= (3, 11):  # noqa: UP036
     import tomllib
@@ -51,7 +51,9 @@ def read_fields(directory: str) -> dict[str, Any]:
 def local_directory(package: Package) -> str | None:
     """Returns the directory of one of the project's own packages, and None for any other."""
     source = package["source"]
-    directory: str | None = source.get("editable") or source.get("virtual") or source.get("directory")
+    directory: str | None = (
+        source.get("editable") or source.get("virtual") or source.get("directory")
+    )
     return directory
 
 
@@ -64,7 +66,10 @@ def check_up_to_date(package: Package, directory: str) -> None:
         wanted = Requirement(line)
         entries = [entry for entry in locked if entry["name"] == canonicalize_name(wanted.name)]
         # uv records no version for a dependency that comes from a directory or a repository.
-        if not any(SpecifierSet(entry.get("specifier", str(wanted.specifier))) == wanted.specifier for entry in entries):
+        if not any(
+            SpecifierSet(entry.get("specifier", str(wanted.specifier))) == wanted.specifier
+            for entry in entries
+        ):
             sys.exit(f"error: uv.lock is out of date: it lacks '{line}'\nhint: run `uv lock`")
 
 
@@ -112,7 +117,9 @@ def select_packages(lock: dict[str, Any]) -> list[Package]:
 
 
 def file_name(file: dict[str, str]) -> str:
-    return unquote(os.path.basename(urlsplit(file.get("url") or file.get("path") or file["filename"]).path))
+    return unquote(
+        os.path.basename(urlsplit(file.get("url") or file.get("path") or file["filename"]).path)
+    )
 
 
 def best_wheel(package: Package) -> dict[str, str] | None:
@@ -125,11 +132,13 @@ def best_wheel(package: Package) -> dict[str, str] | None:
 
 
 def login_for(index_url: str) -> tuple[str, str] | None:
-    """Returns the user and the password that uv's variables have for one of the project's indexes."""
+    """Returns the user and the password that uv's variables have for an index of the project."""
     for index in read_fields(".")["indexes"]:
         if index.get("url", "").rstrip("/") == index_url.rstrip("/") and "name" in index:
             prefix = "UV_INDEX_" + "".join(c if c.isalnum() else "_" for c in index["name"].upper())
-            user, password = (os.environ.get(f"{prefix}_{key}", "") for key in ("USERNAME", "PASSWORD"))
+            user, password = (
+                os.environ.get(f"{prefix}_{key}", "") for key in ("USERNAME", "PASSWORD")
+            )
             if user or password:
                 return user, password
     return None
@@ -147,7 +156,9 @@ def download_wheels(index_url: str, lines: list[str]) -> None:
     # pip would run the build code of a source archive, so it must not choose one.
     command += ["--only-binary=:all:", "--no-deps", "--require-hashes", "--ignore-requires-python"]
     command += ["--dest", str(OUT / "files"), "--no-cache-dir", "--no-input", "--progress-bar=off"]
-    if subprocess.run([*command, "--disable-pip-version-check"], env=variables, check=False).returncode:
+    if subprocess.run(
+        [*command, "--disable-pip-version-check"], env=variables, check=False
+    ).returncode:
         sys.exit(1)
 
 
@@ -160,7 +171,8 @@ def download_file(package: Package, file: dict[str, str]) -> Path:
         index_url = source.get("registry", "")
         is_on_index = urlsplit(index_url).netloc == urlsplit(location).netloc
         login = login_for(index_url) if is_on_index else None
-        with requests.get(location, auth=login, stream=True, timeout=60) as response:
+        response = get(location, auth=login, stream=True, timeout=60)  # type: ignore[no-untyped-call]
+        with response:
             if not response.ok:
                 sys.exit(f"error: cannot get {target.name}: status {response.status_code}")
             with target.open("wb") as output:
@@ -174,15 +186,19 @@ def download_file(package: Package, file: dict[str, str]) -> Path:
 
 
 def check_out(package: Package) -> Path:
-    """Creates a directory with the files of a Git dependency, and returns the package's part of it."""
+    """Checks out a Git dependency, and returns the package's directory within the checkout."""
     parts = urlsplit(package["source"]["git"])
     url = package["source"]["git"].split("#")[0].split("?")[0]
-    target = OUT / "files" / canonicalize_name(package["name"])
+    target = OUT / "files" / str(canonicalize_name(package["name"]))
     subprocess.run(["git", "clone", "--quiet", "--no-checkout", "--", url, target], check=True)
-    subprocess.run(["git", "-C", target, "switch", "--quiet", "--detach", "--", parts.fragment], check=True)
-    subprocess.run(["git", "-C", target, "submodule", "update", "--quiet", "--init", "--recursive"], check=True)
+    subprocess.run(
+        ["git", "-C", target, "switch", "--quiet", "--detach", "--", parts.fragment], check=True
+    )
+    subprocess.run(
+        ["git", "-C", target, "submodule", "update", "--quiet", "--init", "--recursive"], check=True
+    )
     shutil.rmtree(target / ".git")
-    subdirectory = parse_qs(parts.query).get("subdirectory", ["."])[0]
+    subdirectory: str = parse_qs(parts.query).get("subdirectory", ["."])[0]
     Path(f"{target}.subdirectory").write_text(subdirectory)
     return target / subdirectory
 
@@ -200,9 +216,13 @@ def build_requirements(source: Path) -> list[str]:
     else:
         with tarfile.open(source) as tar:
             for member in tar:
-                if member.name.split("/")[1:] == ["pyproject.toml"] and (file := tar.extractfile(member)):
+                if member.name.split("/")[1:] == ["pyproject.toml"] and (
+                    file := tar.extractfile(member)
+                ):
                     text = file.read()
-    return list(tomllib.loads(text.decode()).get("build-system", {}).get("requires", ["setuptools"]))
+    return list(
+        tomllib.loads(text.decode()).get("build-system", {}).get("requires", ["setuptools"])
+    )
 
 
 def download() -> None:
@@ -227,7 +247,7 @@ def download() -> None:
         elif "sdist" in package:
             tools.update(build_requirements(download_file(package, package["sdist"])))
         else:
-            sys.exit(f"error: uv.lock has no file of {name} for Python {sys.version.split()[0]} on this system")
+            sys.exit(f"error: uv.lock has no file of {name} for Python {sys.version.split()[0]}")
     for index_url, lines in wheels_by_index.items():
         download_wheels(index_url, lines)
     (OUT / "local-packages").write_text("".join(f"{directory}\n" for directory in directories))
@@ -235,7 +255,7 @@ def download() -> None:
 
 
 def print_unmet_version() -> None:
-    """Prints the versions of Python that the project asks for, if this version is not among them."""
+    """Prints the project's `requires-python`, if this Python does not satisfy it."""
     wanted = read_fields(".").get("requires-python", "")
     if not SpecifierSet(wanted).contains(".".join(map(str, sys.version_info[:3]))):
         print(wanted)

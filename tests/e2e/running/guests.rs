@@ -1,7 +1,6 @@
 //! Tests `store run --vm`, which runs a command in a virtual machine, and `store run --image`.
 
 use std::fs::File;
-use std::path::Path;
 
 use rustix::process::Signal;
 
@@ -129,81 +128,4 @@ fn a_command_runs_in_an_image_and_so_does_a_build() {
     assert_eq!(project.read("result"), "image\ninput\n");
     let with_curl = package.replace("src =", "buildInputs = [ pkgs.curl ]; src =");
     project.store(&["build", "-E", &with_curl]).fails(2, &["curl is a Debian package"]);
-}
-
-/// Each test of the crate needs root, and would see the other's device if they shared a machine.
-const CRATE: &str = r#"fn use_root() {
-    let script = "test $(uname -n) = machine && mknod /mnt/device c 1 3";
-    assert!(std::process::Command::new("sh").args(["-c", script]).status().unwrap().success());
-}
-#[test] fn one() { use_root() }
-#[test] fn two() { use_root() }
-#[test] fn fails() { panic!("on purpose") }"#;
-
-fn cargo_with_runner(project: &Project, args: &[&str]) -> Run {
-    project
-        .write(
-            "Cargo.toml",
-            "package = { name = 'a', edition = '2021' }\nlib.doctest = false\n[workspace]",
-        )
-        .write("src/lib.rs", CRATE);
-    project.write(
-        ".cargo/config.toml",
-        format!(
-            "target.x86_64-unknown-linux-gnu.runner = ['{STORE}', '--offline', 'run', '--vm', '--']"
-        ),
-    );
-    let mut cargo = project.program(env!("CARGO"));
-    cargo.env(
-        "PATH",
-        format!("{}:/usr/bin:/bin", Path::new(env!("CARGO")).parent().unwrap().display()),
-    );
-    Run::of(cargo.args(args))
-}
-
-#[test]
-fn cargo_uses_a_guest_as_its_target_runner() {
-    let project = Project::with_packages();
-    let run = cargo_with_runner(&project, &["test", "--", "--skip", "two"]).fails(101, &[]);
-    assert!(
-        run.stdout.contains("1 passed; 1 failed") && run.stdout.contains("on purpose"),
-        "{}",
-        run.stdout
-    );
-}
-
-#[test]
-#[ignore = "it needs cargo-nextest and Go from conda-forge; run it with scripts/test --all"]
-fn nextest_and_go_test_give_each_test_a_fresh_guest() {
-    let project = Project::with_packages();
-    let nextest = crate::support::third_party_program("conda/bin/cargo-nextest");
-    project.shell(&format!("mkdir -p ../.cargo/bin; ln -s {} ../.cargo/bin", nextest.display()));
-    cargo_with_runner(&project, &["nextest", "run", "--no-fail-fast"])
-        .fails(100, &["2 passed, 1 failed"]);
-
-    let test = r#"package a
-import ("os"; "syscall"; "testing")
-func TestRoot(t *testing.T) {
-	name, _ := os.Hostname()
-	if name != "machine" { t.Fatal(name) }
-	if err := syscall.Mount("none", "/mnt", "tmpfs", 0, ""); err != nil { t.Fatal(err) }
-	if _, err := syscall.NetlinkRIB(syscall.RTM_GETLINK, syscall.AF_UNSPEC); err != nil { t.Fatal(err) }
-	if _, err := os.Stat("testdata/file"); err != nil { t.Fatal(err) }
-}"#;
-    project
-        .write("go/go.mod", "module a\n")
-        .write("go/a_test.go", test)
-        .write("go/testdata/file", "")
-        .shell("git init -q");
-    let mut go = project.program(crate::support::third_party_program("conda/bin/go"));
-    go.envs([("GOPROXY", "off"), ("GOTOOLCHAIN", "local"), ("CGO_ENABLED", "0")])
-        .current_dir(project.path("go"));
-    let run = Run::of(go.args([
-        "test",
-        "-v",
-        "-exec",
-        &format!("{STORE} --offline run --vm --input . --"),
-    ]))
-    .succeeds();
-    assert!(run.stdout.contains("--- PASS: TestRoot"), "{}", run.stdout);
 }

@@ -27,7 +27,7 @@ const FLAGS_IN_KEY: &[(&str, &str)] = &[
     ("converge", "--plan --pairwise"),
     // These choose the kernel that containers run on.
     ("build vm", "--remote --remote-instance --remote-property"),
-    ("run", "--package --input --output --env"),
+    ("run", "--package --input --output --env --vm --kernel --image"),
     // The key of each test of a suite covers the test's inputs, the instrumented program and the limits.
     ("suite", "--test-suite --goal --32 --64 --use-gcov"),
     ("suite", "--timelimit-per-run --memlimit --cpu-cores --max-processes --max-disk"),
