@@ -7,6 +7,9 @@
 //! its calls and their answers. A snapshot holds the machines and those records, but not the Python
 //! process. After a restore, a new Python process *replays* the earlier steps: it runs them again
 //! with the recorded answers. That rebuilds its variables without touching the machines.
+//!
+//! A *branch* is one running copy of the test's machines, with its own Python process. A new branch
+//! starts where cases continue differently.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
@@ -228,7 +231,8 @@ impl ScriptProcess {
                 forwards.push(json!([manifest.name, forward.host, forward.guest, forward.address]));
             }
         }
-        // The first case, and the first step of every case, is just `testScript`.
+        // `tree.cases[0]` is a placeholder that runs only `testScript`, and every real case starts with
+        // `testScript`. Both are skipped.
         let cases: Map<_, _> = tree.cases[1..]
             .iter()
             .map(|case| (case.name.clone(), json!(tree.texts_up_to(case.last_step)[1..])))

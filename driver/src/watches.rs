@@ -93,7 +93,7 @@ pub(crate) struct TrackedWatch {
     /// The memory that `events` takes.
     pub event_bytes: usize,
     /// How many of the events the script's waits have returned. Each event is returned once.
-    pub awaited_count: usize,
+    pub returned_count: usize,
     /// How many of the events have been added to the timeline in the test's report, or left out of
     /// it because they were too many.
     pub reported_count: usize,

@@ -26,6 +26,10 @@ pub fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     unsafe {
         // Without this, glibc grows a thread's `malloc` arena with one system call for each page.
         libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+        // Each arena keeps that much freed memory. glibc would make eight for each core, and the buffers of a
+        // long download would in time pass through all of them.
+        let core_count = std::thread::available_parallelism().map_or(1, usize::from);
+        libc::mallopt(libc::M_ARENA_MAX, core_count.max(2) as i32);
         // Turn off fast bins, so that glibc merges small blocks as they are freed, while they are
         // still in the CPU cache.
         libc::mallopt(libc::M_MXFAST, 0);

@@ -1,7 +1,7 @@
 //! Tests building Cargo, npm, Go and Python projects from their own lock files.
 //!
-//! Each project's dependencies come from a private registry on the loopback interface, which asks for a token,
-//! and from a local Git repository. Lock files name those places, so the tests generate them.
+//! Each project's dependencies come from a private registry on the loopback interface, which uses HTTPS
+//! and asks for a token, and from a local Git repository. Lock files name those places, so the tests generate them.
 
 mod cargo;
 mod go;
@@ -31,7 +31,10 @@ impl PrivateRegistry {
         let request_count = Arc::new(AtomicUsize::new(0));
         let directory = project.home().join("registry");
         let (secrets, counter) = ([token.clone(), basic], request_count.clone());
-        let server = Server::custom(None, move |request| {
+        // Debian's pip cannot verify the certificate of a server that it knows only by its address.
+        project.make_certificates_for("DNS:localhost");
+        project.shell("cat authority.pem /etc/ssl/certs/ca-certificates.crt > ../authorities.pem");
+        let server = Server::custom(Some(&project.path("server.pem")), move |request| {
             counter.fetch_add(1, Ordering::Relaxed);
             let given = request.headers.get("authorization");
             if !given.is_some_and(|given| secrets.iter().any(|secret| given.contains(secret))) {
@@ -47,7 +50,7 @@ impl PrivateRegistry {
                     .map_or(("404 Not Found".into(), Vec::new()), |body| ("200 OK".into(), body)),
             }
         });
-        Self { url: server.url, token, request_count }
+        Self { url: server.url.replace("127.0.0.1", "localhost"), token, request_count }
     }
 
     /// Returns the number of requests since the previous call.
@@ -77,6 +80,10 @@ fn project_with(expression: &str) -> (Project, PrivateRegistry) {
 fn store(project: &Project, args: &[&str]) -> Command {
     let mut command = project.command_with_mirror(args);
     command.env("HOME", project.home()).env_remove("CARGO_HOME").env_remove("XDG_CONFIG_HOME");
+    command.env("SSL_CERT_FILE", project.home().join("authorities.pem"));
+    for name in ["NIX_SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"] {
+        command.env_remove(name);
+    }
     command
 }
 

@@ -207,14 +207,19 @@ impl Project {
     /// `authority.pem` is a certificate authority. `server.pem` is signed by that authority for
     /// 127.0.0.1, and includes its private key. `stranger.pem` is an unrelated authority.
     pub(crate) fn make_certificates(&self) {
-        self.shell(
-            "new() { n=$1; shift; openssl req -x509 -newkey ed25519 -nodes -subj /CN=$n \
-                -keyout $n.key -out $n.pem \"$@\"; }
-            new authority; new stranger
-            new server -CA authority.pem -CAkey authority.key -addext subjectAltName=IP:127.0.0.1 \
+        self.make_certificates_for("IP:127.0.0.1");
+    }
+
+    /// Like [`Self::make_certificates`], for a server with another name, such as `DNS:localhost`.
+    pub(crate) fn make_certificates_for(&self, server_name: &str) {
+        self.shell(&format!(
+            "new() {{ n=$1; shift; openssl req -x509 -newkey ed25519 -nodes -subj /CN=$n \
+                -keyout $n.key -out $n.pem \"$@\"; }}
+            new authority -addext keyUsage=keyCertSign; new stranger
+            new server -CA authority.pem -CAkey authority.key -addext subjectAltName={server_name} \
                 -addext basicConstraints=CA:FALSE
             cat server.key >> server.pem",
-        );
+        ));
     }
 
     /// Prepares to run `store` with `args`.

@@ -1,8 +1,9 @@
 //! The script's call `wait_for_events`, which waits for the events of one or more watches.
 //!
 //! A *watch* is a breakpoint on a function or a source line (its *place*) in a program on a
-//! machine. Each time that a process gets there is a *hit*, and an *event* is the record of one
-//! hit. The watches of one wait may be on different machines. Each event is returned by only one
+//! machine. A watch may have a condition. Each time that a process gets there while the condition
+//! holds is a *hit*, and an *event* is the record of one hit.
+//! The watches of one wait may be on different machines. Each event is returned by only one
 //! wait.
 
 use std::time::Duration;
@@ -170,10 +171,10 @@ fn take_events(awaited: &[AwaitedEvent<'_>], chosen: &[(usize, usize)]) -> Optio
     let mut events = Vec::new();
     for &(position, number) in chosen {
         let mut event = awaited[position].with_watch(|watch| {
-            if watch.awaited_count != number {
+            if watch.returned_count != number {
                 return None;
             }
-            watch.awaited_count += 1;
+            watch.returned_count += 1;
             Some(watch.event_json(number))
         })?;
         event["position"] = position.into();
@@ -207,7 +208,7 @@ impl AwaitedEvent<'_> {
 
     fn state(&self) -> AwaitedEventState {
         self.with_watch(|watch| {
-            let number = watch.awaited_count + self.events_to_skip;
+            let number = watch.returned_count + self.events_to_skip;
             match watch.events.get(number) {
                 Some(event) => AwaitedEventState::Arrived { number, time: event.time },
                 None => watch.end.map_or(AwaitedEventState::Pending, AwaitedEventState::Impossible),
@@ -229,6 +230,7 @@ impl AwaitedEvent<'_> {
             } else if watch.hit_count > 0 {
                 format!("earlier hits: {}", watch.hit_count)
             } else if watch.programs.is_empty() {
+                // `programs` lists those that have reached the place, whether or not the condition held.
                 format!("no process has passed that place in {}", watch.binary)
             } else {
                 "its condition has never held".into()

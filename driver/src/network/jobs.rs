@@ -113,14 +113,16 @@ fn check_entrypoint(network: &TestNetwork<'_>, node: &NetworkNode, name: &str) -
     }
     let Some(crash) = jobs.unrecovered_crash(name) else { return Ok(()) };
     let problem = if !crash.was_restarted {
-        "has failed".into()
+        format!("has failed with status {}", crash.status)
     } else if is_running() || crash.count >= CRASH_LOOP_COUNT {
-        format!("has failed {} times in a row, last", crash.count)
+        format!(
+            "has crashed {} times in a row, and its last status was {}",
+            crash.count, crash.status
+        )
     } else {
         return Ok(());
     };
-    let message =
-        format!("{}: the image's entrypoint {problem} with status {}", node.name(), crash.status);
+    let message = format!("{}: the image's entrypoint {problem}", node.name());
     Err(Error::failure(message)
         .hint(format!("if that is expected, call stop_job(\"{name}\") afterwards")))
 }

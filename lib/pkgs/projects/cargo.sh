@@ -66,6 +66,8 @@ _useDownloads() {
     # As an argument of Cargo, these settings also override a mirror that the project's own settings name.
     _cargoSources=$__downloads/sources.toml
     export CARGO_TARGET_DIR=$PWD/target RUSTC_WRAPPER=
+    # The project's settings may name a program that runs its tests, such as `store run --vm`, which a build lacks.
+    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=${CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER:-env}
 }
 
 # Builds the skeleton, and keeps Cargo's build directory without what was compiled from the placeholders.
@@ -73,11 +75,15 @@ _compileDependencies() {
     local _flags=() _crate _hash
     _useDownloads
     concatTo _flags cargoBuildFlags
-    _cargo build --locked "${_flags[@]}"
+    # This fails if Cargo.lock is out of date.
+    cargo --config "$_cargoSources" metadata --locked --offline --format-version 1 >/dev/null
+    mkdir target
+    # The skeleton may lack a file that the project needs, such as a linker script. The last stage compiles whatever
+    # has failed here, and reports any real error.
+    _cargo build --keep-going "${_flags[@]}" || true
     if [ -n "${doCheck-}" ]; then
         _flags=()
         concatTo _flags cargoTestFlags
-        # The flags may name a test that the skeleton lacks. The last stage then compiles what the tests need.
         _cargo test --no-run "${_flags[@]}" || true
     fi
     printf -v _hash '?%.0s' {1..16}

@@ -29,14 +29,19 @@ let
   copySources =
     where: src:
     let
-      hasToken = path: lib.length (builtins.split "(^|\n)[[:space:]]*token[[:space:]]*=" (builtins.readFile path)) > 1;
+      hasToken =
+        path:
+        let
+          settings = builtins.fromTOML (builtins.readFile path);
+        in
+        lib.any (registry: registry ? token) ([ settings.registry or { } ] ++ lib.attrValues (settings.registries or { }));
       isWanted =
         path: type:
         let
           name = baseNameOf path;
           isInCargo = baseNameOf (dirOf path) == ".cargo";
         in
-        if isInCargo && lib.hasPrefix "config" name && type == "regular" && hasToken path then
+        if isInCargo && lib.elem name [ "config" "config.toml" ] && type == "regular" && hasToken path then
           throw "${where}: ${__shown (/. + path)} has a token, which would be copied into the store\nhint: run `cargo login` instead, or make Git ignore that file"
         else
           !lib.elem name [ ".netrc" ".npmrc" "node_modules" ".venv" ]
@@ -70,16 +75,17 @@ let
         phases = [ "unpackPhase" "installPhase" ];
         installPhase = ''cp -RT . "$out"'';
       };
+      directory = if isDirectory then src else unpacked;
       source =
         if !builtins.pathExists src then
           throw "${where}: there is no ${toString src}"
         else
-          copySources where (if isDirectory then src else unpacked);
+          copySources where directory;
       asPath = value: /. + builtins.unsafeDiscardStringContext value;
       description = builtins.fromJSON (__project {
         inherit ecosystem root where;
         source = asPath source;
-        origin = if lib.isPath src && isDirectory then src else asPath source;
+        origin = if lib.isPath directory then directory else asPath "${directory}";
       });
 
       hasImage = arguments.buildImage or null != null;

@@ -74,7 +74,11 @@ _useDependencies() {
 _goBuild() {
     local _flags=()
     concatTo _flags ldflags
-    _go build -ldflags "${_flags[*]}" -o "$GOPATH/bin/" "${_goPackages[@]}"
+    mkdir -p "$GOPATH/bin"
+    # A library may be built only to run its tests, and then has no program to write.
+    local _output=(-o "$GOPATH/bin/")
+    if [[ -n ${doCheck-} && $(_go list -f '{{.Name}}:' "${_goPackages[@]}") != *main:* ]]; then _output=(); fi
+    _go build -ldflags "${_flags[*]}" "${_output[@]}" "${_goPackages[@]}"
 }
 
 _goCheck() {

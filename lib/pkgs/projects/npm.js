@@ -42,12 +42,21 @@ function replaceGitDependencies(directory) {
   }
   if (archives.size === 0) return;
 
+  // An override applies at any depth, so its archive is found by the package's name alone.
+  const rewriteOverrides = (overrides) => {
+    for (const [key, value] of Object.entries(overrides)) {
+      const suffix = `node_modules/${key.replace(/(?<=.)@.*/, "")}`;
+      if (typeof value === "object") rewriteOverrides(value);
+      else overrides[key] = [...archives].find(([location]) => location.endsWith(suffix))?.[1] ?? value;
+    }
+  };
   const rewrite = (location, manifest) => {
     for (const field of DEPENDENCY_FIELDS) {
       for (const name of Object.keys(manifest[field] ?? {})) {
         manifest[field][name] = archives.get(findInstalled(location, name)) ?? manifest[field][name];
       }
     }
+    rewriteOverrides(manifest.overrides ?? {});
     return manifest;
   };
   for (const [location, entry] of Object.entries(lock.packages)) rewrite(location, entry);
@@ -97,13 +106,27 @@ function prune() {
   }
 }
 
-// Gives the project the dependencies in `source`. Prints the names of the project's scripts, followed by "--workspaces"
-// if it has any, and by "--copied" if the dependencies are copies instead of links.
+// Gives the project the dependencies in `source`. Prints bash commands that set `_scripts` to the names of the project's
+// scripts, set `npmCopyModules` if the dependencies are copies instead of links, and run the project's install scripts.
 function useModules(source, mustCopy) {
-  const scripts = Object.keys(manifestOf("").scripts ?? {});
-  const copies = mustCopy !== "" || scripts.some((name) => /^(pre|post)?install$/.test(name));
+  const steps = ownDirectories.flatMap((directory) =>
+    installStepsOf(directory).map((step) => `(cd ${shellQuote(directory || ".")}; _run ${step})`),
+  );
+  // Such a script often changes node_modules.
+  const copies = mustCopy !== "" || steps.length > 0;
   replaceModules(source, copies);
-  console.log([...scripts, ownDirectories.length > 1 ? "--workspaces" : "", copies ? "--copied" : ""].join(" "));
+  const scripts = Object.keys(manifestOf("").scripts ?? {}).join(" ");
+  console.log([`_scripts=${shellQuote(scripts)}`, `npmCopyModules=${copies ? 1 : ""}`, ...steps].join("\n"));
+}
+
+// Returns the commands that `npm ci` would run to install the project's own package in `directory`.
+function installStepsOf(directory) {
+  const scripts = manifestOf(directory).scripts ?? {};
+  // npm runs "preinstall" and "postinstall" together with this script.
+  if ("install" in scripts) return ["npm run install"];
+  const runIfPresent = (name) => (name in scripts ? [`npm run ${name}`] : []);
+  const compile = fs.existsSync(path.join(directory, "binding.gyp")) ? ["npm exec --call 'node-gyp rebuild'"] : [];
+  return [...runIfPresent("preinstall"), ...compile, ...runIfPresent("postinstall")];
 }
 
 function replaceModules(source, copies) {

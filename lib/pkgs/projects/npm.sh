@@ -17,7 +17,12 @@ _download() {
         _refuseToolchain "package.json asks for Node.js $_unmet" "Node.js $(node --version)" "node:${_major%%[!0-9]*}"
     fi
     _helper replace-git-dependencies "$HOME/git"
-    npm ci --ignore-scripts --include={dev,optional,peer}
+    # To resolve a dependency that the lock file lacks, npm might clone a repository and run its scripts. The offline
+    # run makes sure that there is none.
+    local _install=(npm ci --ignore-scripts --include={dev,optional,peer} --git=false)
+    "${_install[@]}" --dry-run --offline >/dev/null ||
+        _fail "the lock file does not have all that package.json asks for" "run \`npm install\`"
+    "${_install[@]}"
     # npm's own record of the installed packages has the URLs of the user's registry.
     rm -f node_modules/.package-lock.json
     # This puts back the manifests that were changed for the Git dependencies.
@@ -56,7 +61,7 @@ _hasScript() {
 }
 
 _useDependencies() {
-    local _lock _script
+    local _lock _commands
     for _lock in package-lock.json npm-shrinkwrap.json; do
         if [ -e "$__modules/$__projectRoot/$_lock" ] && ! cmp -s "$_lock" "$__modules/$__projectRoot/$_lock"; then
             _fail "a patch has changed $_lock, but the dependencies come from the original" "change the file itself"
@@ -64,24 +69,20 @@ _useDependencies() {
     done
     cp "$__modules/$__projectRoot/.npmrc" .
     _useHeaders
-    # A project's own install scripts often change node_modules, so such a project gets a copy instead of links.
-    _scripts=$(_helper use-modules "$__modules/$__projectRoot" "${npmCopyModules-}")
-    if _hasScript --copied; then npmCopyModules=1; fi
-    if [ -e binding.gyp ] && ! _hasScript install; then _run npm exec --call 'node-gyp rebuild'; fi
-    if _hasScript install; then
-        _run npm run install
-    else
-        for _script in preinstall postinstall; do
-            if _hasScript "$_script"; then _run npm run "$_script"; fi
-        done
-    fi
+    # This sets `_scripts` and `npmCopyModules`, and runs the project's own install scripts.
+    _commands=$(_helper use-modules "$__modules/$__projectRoot" "${npmCopyModules-}")
+    eval "$_commands"
+}
+
+_hasWorkspaces() {
+    grep -q '"workspaces"' "$__modules/$__projectRoot/package.json"
 }
 
 # Runs the script $1 of the project. If the project has no such script, runs that of each workspace.
 _runScript() {
     if _hasScript "$1"; then
         _run npm run "$@"
-    elif _hasScript --workspaces; then
+    elif _hasWorkspaces; then
         _run npm run --workspaces --if-present "$@"
     fi
 }
@@ -89,7 +90,7 @@ _runScript() {
 _npmBuild() {
     local _flags=()
     concatTo _flags npmBuildFlags
-    if [ -n "${npmBuildScript-}" ] && ! _hasScript "$npmBuildScript" && ! _hasScript --workspaces; then
+    if [ -n "${npmBuildScript-}" ] && ! _hasScript "$npmBuildScript" && ! _hasWorkspaces; then
         _fail "package.json has no script '$npmBuildScript'"
     fi
     if [ -z "${dontNpmBuild-}" ]; then _runScript "${npmBuildScript:-build}" -- "${_flags[@]}"; fi

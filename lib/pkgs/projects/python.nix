@@ -49,6 +49,7 @@ let
           name = "python-build-tools";
           linkFiles = linkFiles requirements;
         };
+      mayBuildSources = details.hasLock && (if prepared.hasImage then details.mayBuildSourcesElsewhere else details.mayBuildSources);
       # Only the downloaded source archives tell which tools they need, so this reads the download's output.
       sourceRequirements = builtins.fromJSON (
         builtins.unsafeDiscardStringContext (builtins.readFile "${__downloads}/build-requirements.json")
@@ -66,7 +67,7 @@ let
             nativeBuildInputs = given.nativeBuildInputs or [ ];
           }
         );
-        __buildTools = lib.optionalString (details.hasSourcePackages or false) (buildTools sourceRequirements);
+        __buildTools = lib.optionalString mayBuildSources (buildTools sourceRequirements);
       };
       # The files of coverage.py, which only a build with the variant `coverage` needs.
       __coveragePy = lib.optionalString (lib.hasInfix "coverage" (arguments.__variants or "")) (

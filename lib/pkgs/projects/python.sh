@@ -9,8 +9,7 @@ _download() {
     _needInImage python3
     _unmet=$(python3 "$__downloadScript" unmet-version)
     if [ -n "$_unmet" ]; then
-        local _version=${_unmet#"${_unmet%%[0-9]*}"}
-        _refuseToolchain "pyproject.toml asks for Python $_unmet" "$(python3 --version)" "python:${_version%%[!0-9.]*}"
+        _refuseToolchain "pyproject.toml asks for Python ${_unmet#* }" "$(python3 --version)" "python:${_unmet%% *}"
     fi
     mkdir -p "$out/files"
     python3 "$__downloadScript" download
@@ -80,6 +79,9 @@ _useDependencies() {
 # its modules can be imported.
 _pythonBuild() {
     local _directories _directory _packages=()
+    # These tell the build backends that take a version from Git what it is, because the sources have no `.git`.
+    local -x SETUPTOOLS_SCM_PRETEND_VERSION=${SETUPTOOLS_SCM_PRETEND_VERSION:-${version:-0.0.0}}
+    local -x {PDM_BUILD_SCM_VERSION,UV_DYNAMIC_VERSIONING_BYPASS}="$SETUPTOOLS_SCM_PRETEND_VERSION"
     mapfile -t _directories <"$__dependencies/local-packages"
     for _directory in "${_directories[@]}"; do
         if [ -e "$_directory/setup.py" ] || grep -qsE '^\s*\[?build-system' "$_directory/pyproject.toml"; then

@@ -13,16 +13,18 @@ Nothing is resolved here. The script only follows the dependencies that the lock
 """
 
 import hashlib
+import html
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
 from pathlib import Path
-from typing import Any
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from typing import Any, NoReturn
+from urllib.parse import parse_qs, quote, unquote, urljoin, urlsplit
 
 from pip._vendor.packaging.markers import Marker
 from pip._vendor.packaging.requirements import Requirement
@@ -58,19 +60,52 @@ def local_directory(package: Package) -> str | None:
 
 
 def check_up_to_date(package: Package, directory: str) -> None:
-    """Fails if `pyproject.toml` asks for something that it did not ask for when it was locked."""
+    """Fails if `pyproject.toml` asks for other dependencies than it did when it was locked."""
     fields = read_fields(directory)
-    locked = package.get("metadata", {}).get("requires-dist", [])
+    metadata = package.get("metadata", {})
     optional = fields.get("optional-dependencies", {}).values()
-    for line in fields.get("dependencies", []) + [line for lines in optional for line in lines]:
-        wanted = Requirement(line)
-        entries = [entry for entry in locked if entry["name"] == canonicalize_name(wanted.name)]
+    lines = fields.get("dependencies", []) + [line for lines in optional for line in lines]
+    check_all_locked(lines, metadata.get("requires-dist", []), package["name"])
+    locked_groups = metadata.get("requires-dev", {})
+    for name, entries in (fields["groups"] or {}).items():
+        lines_of_group = [entry for entry in entries if isinstance(entry, str)]
+        locked = locked_groups.get(canonicalize_name(name), [])
+        check_all_locked(lines_of_group, locked, package["name"])
+
+    # Without a static list, only the package's build backend knows its dependencies.
+    if "dependencies" in fields and "optional-dependencies" not in fields.get("dynamic", []):
+        wanted_names = {canonicalize_name(Requirement(line).name) for line in lines}
+        for entry in metadata.get("requires-dist", []):
+            if entry["name"] not in wanted_names:
+                refuse_stale_lock(f"it still has '{entry['name']}'")
+
+    for name, source in (fields["sources"] or {}).items():
+        for entry in metadata.get("requires-dist", []):
+            if entry["name"] == canonicalize_name(name) and isinstance(source, dict):
+                query = parse_qs(urlsplit(entry.get("git", "")).query)
+                for key in ("branch", "rev", "tag"):
+                    if key in source and query.get(key) != [source[key]]:
+                        refuse_stale_lock(f"it lacks the {key} '{source[key]}' of {name}")
+
+
+def check_all_locked(lines: list[str], locked: list[dict[str, Any]], own_name: str) -> None:
+    """Fails unless each requirement in `lines` has a matching entry in `locked`."""
+
+    def matches(entry: dict[str, Any], wanted: Requirement) -> bool:
         # uv records no version for a dependency that comes from a directory or a repository.
-        if not any(
-            SpecifierSet(entry.get("specifier", str(wanted.specifier))) == wanted.specifier
-            for entry in entries
-        ):
-            sys.exit(f"error: uv.lock is out of date: it lacks '{line}'\nhint: run `uv lock`")
+        specifier = SpecifierSet(entry.get("specifier", str(wanted.specifier)))
+        has_extras = set(map(canonicalize_name, wanted.extras)) == set(entry.get("extras", []))
+        is_same_package = entry["name"] == canonicalize_name(wanted.name)
+        return is_same_package and has_extras and specifier == wanted.specifier
+
+    for wanted in map(Requirement, lines):
+        is_own = canonicalize_name(wanted.name) == own_name
+        if not is_own and not any(matches(entry, wanted) for entry in locked):
+            refuse_stale_lock(f"it lacks '{wanted}'")
+
+
+def refuse_stale_lock(problem: str) -> NoReturn:
+    sys.exit(f"error: uv.lock is out of date: {problem}\nhint: run `uv lock`")
 
 
 def select_packages(lock: dict[str, Any]) -> list[Package]:
@@ -162,6 +197,19 @@ def download_wheels(index_url: str, lines: list[str]) -> None:
         sys.exit(1)
 
 
+def find_on_mirror(project: str, name: str) -> str | None:
+    """If pip's settings name a mirror of PyPI, returns the URL of the file `name` there."""
+    command = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
+    configured = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    mirror = os.environ.get("PIP_INDEX_URL") or configured
+    if not mirror:
+        return None
+    page_url = f"{mirror.rstrip('/')}/{project}/"
+    page = get(page_url, timeout=60).text  # type: ignore[no-untyped-call]
+    links = [urljoin(page_url, html.unescape(link)) for link in re.findall(r'href="([^"]*)"', page)]
+    return next((link for link in links if file_name({"url": link}) == name), None)
+
+
 def download_file(package: Package, file: dict[str, str]) -> Path:
     """Fetches a file by its URL or its path, and checks its hash."""
     source = package["source"]
@@ -169,6 +217,8 @@ def download_file(package: Package, file: dict[str, str]) -> Path:
     target = OUT / "files" / file_name({"url": location})
     if "://" in location:
         index_url = source.get("registry", "")
+        if index_url.rstrip("/") == PYPI:
+            location = find_on_mirror(package["name"], target.name) or location
         is_on_index = urlsplit(index_url).netloc == urlsplit(location).netloc
         login = login_for(index_url) if is_on_index else None
         response = get(location, auth=login, stream=True, timeout=60)  # type: ignore[no-untyped-call]
@@ -180,7 +230,9 @@ def download_file(package: Package, file: dict[str, str]) -> Path:
     else:
         shutil.copyfile(location, target)
     algorithm, _, expected = file.get("hash", "").partition(":")
-    if not expected or hashlib.new(algorithm, target.read_bytes()).hexdigest() != expected:
+    if not expected:
+        sys.exit(f"error: uv.lock has no hash for {target.name}, so that file cannot be verified")
+    if hashlib.new(algorithm, target.read_bytes()).hexdigest() != expected:
         sys.exit(f"error: {target.name} does not have the hash that uv.lock records")
     return target
 
@@ -200,6 +252,10 @@ def check_out(package: Package) -> Path:
     shutil.rmtree(target / ".git")
     subdirectory: str = parse_qs(parts.query).get("subdirectory", ["."])[0]
     Path(f"{target}.subdirectory").write_text(subdirectory)
+    # A build backend that takes the version from Git falls back to this file of a source archive.
+    if "version" in package and not (metadata := target / subdirectory / "PKG-INFO").exists():
+        fields = f"Name: {package['name']}\nVersion: {package['version']}\n"
+        metadata.write_text(f"Metadata-Version: 2.1\n{fields}")
     return target / subdirectory
 
 
@@ -255,10 +311,16 @@ def download() -> None:
 
 
 def print_unmet_version() -> None:
-    """Prints the project's `requires-python`, if this Python does not satisfy it."""
+    """If this Python does not satisfy `requires-python`, prints one that does, and that field."""
     wanted = read_fields(".").get("requires-python", "")
     if not SpecifierSet(wanted).contains(".".join(map(str, sys.version_info[:3]))):
-        print(wanted)
+        fitting = [
+            f"3.{minor}"
+            for minor in range(6, 1000)
+            if SpecifierSet(wanted).contains(f"3.{minor}.99")
+        ]
+        is_upper_limit = fitting and int(fitting[-1][2:]) <= sys.version_info.minor
+        print(fitting[-1 if is_upper_limit else 0] if fitting else "VERSION", wanted)
 
 
 {"download": download, "unmet-version": print_unmet_version}[sys.argv[1]]()

@@ -57,6 +57,8 @@ _cargoCheck() {
 _cargoInstall() {
     local _products=(${_cargoProducts:+"$_cargoProducts"/*})
     if [ "${#_products[@]}" = 0 ]; then
+        # A library may be built only to run its tests.
+        if [ -n "${doCheck-}" ]; then return; fi
         _fail "Cargo built no program, and no library that C can link" "choose a package in cargoBuildFlags, or give an installPhase"
     fi
     cp -R "${_products[@]}" "$_prefix"

@@ -185,8 +185,8 @@ fn a_service_may_recover_from_a_crash_but_not_crash_for_ever() {
     let run = project.store(&[&RUN_TEST[..], &["-j", "3"]].concat()).fails(
         1,
         &[
-            "looping: the image's entrypoint has failed",
-            "times in a row, last with status 7",
+            "looping: the image's entrypoint has crashed",
+            "times in a row, and its last status was 7",
             "its ready check cannot run",
         ],
     );

@@ -60,6 +60,7 @@ fn a_workspace_builds_from_a_private_registry_and_git_and_an_edit_compiles_no_de
     project.store(&["build"]).fails(2, &["it has no Cargo.lock", "cargo generate-lockfile"]);
     let mut cargo = project.program(env!("CARGO"));
     cargo.env("RUSTC", Path::new(env!("CARGO")).with_file_name("rustc"));
+    cargo.env("CARGO_HTTP_CAINFO", project.path("authority.pem"));
     Run::of(cargo.args(["generate-lockfile", "--manifest-path", "app/Cargo.toml"])).succeeds();
 
     assert_eq!(run_program(&project, &["api"]).stdout, "42 git first");
@@ -78,6 +79,10 @@ fn a_workspace_builds_from_a_private_registry_and_git_and_an_edit_compiles_no_de
     assert_eq!(registry.take_request_count(), 0);
     registry.assert_token_is_not_stored(&project);
 
+    project
+        .write("app/.cargo/config.toml", format!("registries.team.token = '{}'", registry.token));
+    project.store(&["build"]).fails(2, &["config.toml has a token"]);
+    project.shell("rm -r app/.cargo");
     project.write("app/rust-toolchain.toml", "[toolchain]\nchannel = '1.999'");
     Run::of(&mut store(&project, &["build"])).fails(
         1,

@@ -31,7 +31,9 @@ fn a_workspace_builds_from_a_private_registry_and_git_and_an_edit_installs_nothi
         project_with(r#"pkgs.buildNpmPackage { name = "web"; src = ./app; }"#);
     let url = &registry.url;
     // With the network, this script would leave a trace in the registry.
-    let probe = format!(r#"node -e "fetch('{url}/probe').then(() => process.exit(1), () => 0)""#);
+    let probe = format!(
+        r#"NODE_TLS_REJECT_UNAUTHORIZED=0 node -e "fetch('{url}/probe').then(() => process.exit(1), () => 0)""#
+    );
     project
         .write("../native/package.json", json!({ "name": "native", "version": "1.0.0", "main": "build/Release/a.node" }).to_string())
         .write("../native/binding.gyp", "{ 'targets': [{ 'target_name': 'a', 'sources': ['a.c'] }] }")
@@ -68,8 +70,9 @@ fn a_workspace_builds_from_a_private_registry_and_git_and_an_edit_installs_nothi
         .write(
             "app/.npmrc",
             format!(
-                "registry={url}/\n{}/:_authToken={}\n",
-                url.trim_start_matches("http:"),
+                "registry={url}/\ncafile={}\n{}/:_authToken={}\n",
+                project.path("authority.pem").display(),
+                url.trim_start_matches("https:"),
                 registry.token
             ),
         )
@@ -90,6 +93,13 @@ fn a_workspace_builds_from_a_private_registry_and_git_and_an_edit_installs_nothi
     assert_eq!(project.shell("ls result/app/node_modules"), "cloned\nnative\nown\n");
     assert_eq!(registry.take_request_count(), 0);
     registry.assert_token_is_not_stored(&project);
+
+    let mut stale = manifest.clone();
+    stale["dependencies"]["unlocked"] = format!("git+{repository}").into();
+    project.write("app/package.json", stale.to_string());
+    Run::of(&mut store(&project, &["build"]))
+        .fails(1, &["does not have all that package.json asks for"]);
+    assert_eq!(registry.take_request_count(), 0);
 
     manifest["engines"] = json!({ "node": ">=999" });
     project.write("app/package.json", manifest.to_string());

@@ -118,7 +118,9 @@ fn a_uv_workspace_builds_from_a_private_index_and_git_and_an_edit_installs_no_de
 
     project.edit("app/pyproject.toml", "pure>=1", "pure>=2");
     build().fails(1, &["uv.lock is out of date: it lacks 'pure>=2'"]);
-    project.edit("app/pyproject.toml", "dependencies = ['pure>=2']", "requires-python = '>=3.999'");
+    project.edit("app/pyproject.toml", "'pure>=2'", "");
+    build().fails(1, &["uv.lock is out of date: it still has 'pure'"]);
+    project.edit("app/pyproject.toml", "dependencies = []", "requires-python = '>=3.999'");
     build()
         .fails(1, &["asks for Python >=3.999, but Debian has", r#"buildImage = "python:3.999""#]);
 }

@@ -44,6 +44,13 @@ fn a_command_runs_as_root_with_its_streams_files_and_status() {
         "new\n/etc\n750\n"
     );
 
+    run_in_guest(
+        &project,
+        &["--output", "new/a", "--output", "new/b"],
+        "mkdir new; echo a > new/a; echo b > new/b",
+    )
+    .succeeds();
+    assert_eq!(project.shell("cat new/*"), "a\nb\n");
     let failed = run_in_guest(
         &project,
         &["--input", "data", "--output", "data"],

@@ -7,7 +7,7 @@
 //! history, which keeps a flaky command from being cached again until it has passed several times.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -78,7 +78,10 @@ impl<'a> CommandCache<'a> {
         input_digests: &[Digest],
         stdin_digest: Option<Digest>,
     ) -> Self {
-        let hasher = hash_command(host, environment, invocation, input_digests, stdin_digest);
+        let objects = [&environment.search_paths, &environment.rootfs];
+        let command_line = environment.command_line(invocation);
+        let hasher =
+            hash_command(host, objects, &command_line, invocation, input_digests, stdin_digest);
         let key = |are_streams_joined: bool| {
             let digest = hasher.clone().update(&[u8::from(are_streams_joined)]).finalize();
             build_text_path("command", digest.as_bytes(), []).expect("the name is valid")
@@ -211,7 +214,8 @@ impl<'a> CommandCache<'a> {
 /// Hashes everything that can influence the command's result.
 fn hash_command(
     host: &HostIdentity,
-    environment: &RunEnvironment,
+    [search_paths, rootfs]: [&StorePath; 2],
+    command_line: &[OsString],
     invocation: &Invocation<'_>,
     input_digests: &[Digest],
     stdin_digest: Option<Digest>,
@@ -224,12 +228,9 @@ fn hash_command(
             hasher.update(blake3::hash(item).as_bytes());
         }
     };
-    let RunEnvironment { search_paths, rootfs, .. } = environment;
     add_list(vec![FORMAT_VERSION.as_bytes(), search_paths.digest(), rootfs.digest()]);
     add_list(vec![host.kernel.as_bytes(), host.source_hash.as_bytes()]);
-    add_list(
-        environment.command_line(invocation).iter().map(|argument| argument.as_bytes()).collect(),
-    );
+    add_list(command_line.iter().map(|argument| argument.as_bytes()).collect());
     for (name, value) in BTreeMap::from_iter(invocation.variables.iter().cloned()) {
         add_list(vec![name.as_bytes(), value.as_bytes()]);
     }
@@ -277,9 +278,9 @@ mod tests {
     #[test]
     fn the_cache_key_depends_on_the_kernel_and_on_the_sources_of_store() {
         let object = build_text_path("object", b"", []).unwrap();
-        let environment = RunEnvironment { search_paths: object.clone(), rootfs: object };
         let invocation = Invocation {
             command: &["true".into()],
+            program: None,
             variables: Vec::new(),
             secrets: Vec::new(),
             inputs: Vec::new(),
@@ -288,11 +289,11 @@ mod tests {
         };
         let hash = |kernel: &str, source_hash| {
             let host = HostIdentity { kernel: kernel.into(), source_hash };
-            hash_command(&host, &environment, &invocation, &[], None).finalize()
+            hash_command(&host, [&object; 2], invocation.command, &invocation, &[], None).finalize()
         };
         assert_eq!(hash("6.1", "a"), hash("6.1", "a"));
         assert_ne!(hash("6.1", "a"), hash("6.2", "a"));
         assert_ne!(hash("6.1", "a"), hash("6.1", "b"));
-        assert!(HostIdentity::current("a").kernel.starts_with(char::is_numeric));
+        assert!(HostIdentity::current("a", None).kernel.starts_with(char::is_numeric));
     }
 }

@@ -128,9 +128,11 @@ impl RunEnvironment {
             .lines()
             .filter(|line| !line.starts_with('#'))
             .filter_map(|line| line.split_once('='));
-        let of_user = if self.guest.is_some() { GUEST_VARIABLES } else { SANDBOX_VARIABLES };
+        let account_variables =
+            if self.guest.is_some() { GUEST_VARIABLES } else { SANDBOX_VARIABLES };
         let mut variables = BTreeMap::<OsString, OsString>::new();
-        for (name, value) in COMMON_VARIABLES.into_iter().chain(from_file).chain(of_user) {
+        for (name, value) in COMMON_VARIABLES.into_iter().chain(from_file).chain(account_variables)
+        {
             variables.insert(name.into(), value.into());
         }
         variables.extend(invocation.variables.iter().chain(&invocation.secrets).cloned());

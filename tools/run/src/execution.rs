@@ -189,7 +189,8 @@ impl<'a> CommandRun<'a> {
         let copies = InputCopies::create(inputs, &work_directory, normalise_inputs)?;
         let Self { store, invocation, environment, .. } = *self;
         if let Some(runner) = self.guest {
-            // A compiled test may have the absolute path of its data files. The link would be missing from a cache key.
+            // A compiled test may have the absolute path of its data files. With `--cache` there is no link,
+            // because that path is not part of the cache key.
             let needs_link = !inputs.is_empty() && !normalise_inputs;
             let command = GuestCommand {
                 words: environment.command_line(invocation),

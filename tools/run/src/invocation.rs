@@ -22,6 +22,10 @@ const SYSTEM_DIRECTORIES: [&str; 8] = [
     "/usr/sbin",
 ];
 
+/// The starts of the names of the variables that Cargo and Go give to a test. A program of the host gets them too.
+const TEST_VARIABLE_PREFIXES: [&str; 5] =
+    ["CARGO_MANIFEST_", "CARGO_PKG_", "GODEBUG", "GOTRACEBACK", "RUST_"];
+
 /// Pairs of an environment variable's name and value.
 pub(crate) type Variables = Vec<(OsString, OsString)>;
 
@@ -66,10 +70,21 @@ impl<'a> Invocation<'a> {
                 )));
             }
         }
+        let program = find_host_program(request, &inputs, current_directory);
+        let mut variables = Variables::new();
+        if program.is_some() {
+            let is_for_tests = |name: &OsStr| {
+                TEST_VARIABLE_PREFIXES
+                    .iter()
+                    .any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+            };
+            variables.extend(env::vars_os().filter(|(name, _)| is_for_tests(name)));
+        }
+        variables.extend(parse_variables(request.variables)?);
         Ok(Self {
             command: request.command,
-            program: find_host_program(request, &inputs, current_directory),
-            variables: parse_variables(request.variables)?,
+            program,
+            variables,
             secrets: read_secrets(request.secrets)?,
             inputs,
             outputs,

@@ -17,8 +17,10 @@ use store_sandbox::Mount;
 const SANDBOX_HOME: &str = "/build";
 /// The directory of the sandbox in which the host's files are mounted.
 const MOUNT_DIRECTORY: &str = "/download";
+/// The file of the sandbox that has the certificate authorities which `store` trusts.
+pub(super) const AUTHORITIES_FILE: &str = "/download/authorities.pem";
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
-/// The variables through which OpenSSL, Go, Git, Cargo, Node.js and Python find certificate authorities.
+/// The variables through which OpenSSL, Go, Git, Node.js and Python find certificate authorities.
 const AUTHORITY_VARIABLES: [&str; 4] =
     ["SSL_CERT_FILE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"];
 
@@ -156,10 +158,9 @@ impl AccessBuilder {
             let encoded = data_encoding::BASE64_MIME.encode(&certificate);
             bundle += &format!("-----BEGIN CERTIFICATE-----\n{encoded}-----END CERTIFICATE-----\n");
         }
-        let path = format!("{MOUNT_DIRECTORY}/authorities.pem");
-        self.access.mounts.push((path.clone().into(), Mount::Text(bundle.into())));
+        self.access.mounts.push((AUTHORITIES_FILE.into(), Mount::Text(bundle.into())));
         for name in AUTHORITY_VARIABLES {
-            self.set_variable(name, &path);
+            self.set_variable(name, AUTHORITIES_FILE);
         }
     }
 

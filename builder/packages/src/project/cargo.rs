@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use store_core::{Context, Result};
 
-use super::access::AccessBuilder;
+use super::access::{AUTHORITIES_FILE, AccessBuilder};
 use super::skeleton::{Skeleton, entries, items, no_lock_error, strings};
 
 const LIBRARY_PLACEHOLDER: &str = "//! A placeholder.\n#![allow(unused_crate_dependencies)]\n";
@@ -206,7 +206,8 @@ pub(super) fn add_settings(access: &mut AccessBuilder, directory: &Path) -> Resu
     let mut files: Vec<_> =
         directory.ancestors().flat_map(|above| CONFIG_FILES.map(|name| above.join(name))).collect();
     files.extend(["config", "config.toml"].map(|name| cargo_home.join(name)));
-    let mut settings = toml::Table::new();
+    // Debian's Cargo ignores the usual variables for certificate authorities.
+    let mut settings = toml::toml! { http.cainfo = AUTHORITIES_FILE };
     for file in files.iter().rev() {
         let Ok(text) = fs::read_to_string(file) else { continue };
         // The parser's whole message quotes the line, which may have a token.

@@ -7,7 +7,8 @@
 //! | `hasLock` | Whether there is a `uv.lock`. Without one, `store.lock` pins the dependencies |
 //! | `dependencies`, `extras`, `groups` | The requirements in `pyproject.toml`: a list, and two tables of lists |
 //! | `buildRequirements` | The requirements for building the workspace's own packages |
-//! | `hasSourcePackages` | Whether the lock file has a package that cannot be installed from a wheel |
+//! | `mayBuildSources` | Whether the lock file has a package that has no wheel for Debian's Python |
+//! | `mayBuildSourcesElsewhere` | Whether it has a package that has no wheel for some other version of Python |
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -21,6 +22,8 @@ use super::skeleton::{Skeleton, entries, items, select, strings};
 
 /// The kinds of source in `uv.lock` that name a directory of the project.
 const LOCAL_SOURCES: [&str; 3] = ["directory", "editable", "virtual"];
+/// A wheel whose name has one of these fits the Python of Debian's release.
+const DEBIAN_ABI_TAGS: [&str; 3] = ["-abi3-", "-cp313-cp313-", "-none-"];
 /// The variables of pip that say how to reach an index.
 const PIP_VARIABLES: [&str; 7] = [
     "CERT",
@@ -55,11 +58,13 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
         }
         let mut fields = select(
             &member["project"],
-            &["dependencies", "optional-dependencies", "requires-python"],
+            &["dependencies", "dynamic", "optional-dependencies", "requires-python"],
         );
         // uv's variables name an index, whereas its lock file has only the index's URL.
         let named_indexes =
             items(&member["tool"]["uv"]["index"]).map(|index| select(index, &["name", "url"]));
+        fields["groups"] = member["dependency-groups"].clone();
+        fields["sources"] = member["tool"]["uv"]["sources"].clone();
         fields["indexes"] = named_indexes.collect();
         skeleton.files.insert(directory.join("dependencies.json"), fields.to_string().into());
     }
@@ -93,14 +98,25 @@ fn read_lock(skeleton: &mut Skeleton, root: &Path, path: &Path) -> Result<Vec<Pa
         )));
     }
     let mut directories = Vec::new();
-    let mut has_source_packages = false;
+    let mut may_build_sources = false;
+    let mut may_build_sources_elsewhere = false;
     for package in items(&lock["package"]) {
         let source = &package["source"];
         if let Some(directory) = LOCAL_SOURCES.iter().find_map(|kind| source[kind].as_str()) {
             directories.push(skeleton.resolve(root, directory)?);
             continue;
         }
-        has_source_packages |= items(&package["wheels"]).next().is_none();
+        if package["sdist"].is_object() || source["git"].is_string() {
+            let wheels = || items(&package["wheels"]).map(Value::to_string);
+            let is_universal = wheels().any(|wheel| wheel.contains("-none-any.whl"));
+            let fits_debian = |wheel: String| {
+                wheel.contains("manylinux")
+                    && wheel.contains("x86_64")
+                    && DEBIAN_ABI_TAGS.iter().any(|tag| wheel.contains(tag))
+            };
+            may_build_sources |= !is_universal && !wheels().any(fits_debian);
+            may_build_sources_elsewhere |= !is_universal;
+        }
         if let Some(file) = source["path"].as_str() {
             let file = skeleton.resolve(root, file)?;
             skeleton.copy(&file)?;
@@ -111,7 +127,8 @@ fn read_lock(skeleton: &mut Skeleton, root: &Path, path: &Path) -> Result<Vec<Pa
             skeleton.add_git_url(url);
         }
     }
-    skeleton.set_detail("hasSourcePackages", has_source_packages);
+    skeleton.set_detail("mayBuildSources", may_build_sources);
+    skeleton.set_detail("mayBuildSourcesElsewhere", may_build_sources_elsewhere);
     Ok(directories)
 }
 

@@ -41,7 +41,7 @@ pub(super) fn copy_in(guest: &RunningMachines<'_>, work_directory: &Path) -> Res
         .map_err(|error| error.during("cannot copy the inputs into the machine"))
 }
 
-/// Makes each of `outputs` in `work_directory` what it is in the machine's `/work`.
+/// Replaces each of `outputs` in `work_directory` with the machine's copy, or removes it if there is none.
 pub(super) fn copy_out(
     guest: &RunningMachines<'_>,
     outputs: &[PathBuf],
@@ -62,19 +62,23 @@ pub(super) fn copy_out(
     run_tar(guest, line, None, work_directory)
         .and_then(|archive| unpack(archive, scratch.path()))
         .map_err(|error| error.during("cannot copy the outputs from the machine"))?;
+    // A directory above an output that is missing on either side is replaced as a whole. Several outputs may be
+    // below it, so all paths are chosen before anything moves.
+    let mut to_replace = BTreeSet::new();
     for output in outputs {
-        let mut from = scratch.path().to_owned();
-        let mut to = work_directory.to_owned();
+        let mut path = PathBuf::new();
         for name in output {
-            if !is_directory(&from) || !is_directory(&to) {
-                break;
+            if is_directory(&scratch.path().join(&path))
+                && is_directory(&work_directory.join(&path))
+            {
+                path.push(name);
             }
-            from.push(name);
-            to.push(name);
         }
-        // An output inside an earlier one has been moved with it.
-        if !outputs.iter().any(|other| other != output && output.starts_with(other)) {
-            replace(&from, &to)?;
+        to_replace.insert(path);
+    }
+    for path in &to_replace {
+        if !path.ancestors().skip(1).any(|above| to_replace.contains(above)) {
+            replace(&scratch.path().join(path), &work_directory.join(path))?;
         }
     }
     Ok(())
