@@ -217,7 +217,7 @@ impl ModelBuilder {
         gcno_file: Option<Vec<u8>>,
     ) {
         // The sources belong to this package even if an earlier package has the same unit.
-        let sources = unit.files().iter().map(|path| self.add_source(&archive, path)).collect();
+        let sources = unit.files().iter().map(|path| self.add_source(archive, path)).collect();
         if self.unit_ids.insert(unit.id.clone()) {
             self.sources_by_unit.push(sources);
             self.model.gcno_files.push(gcno_file);

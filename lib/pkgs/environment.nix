@@ -56,8 +56,14 @@ let
     nodes.machine = {
       systemd.enable = false;
       virtualisation.backend = "qemu";
-      environment.systemPackages = packages;
-      boot.postBootCommands = "mkdir -p /work";
+      environment.systemPackages = packages ++ lib.optional (image == null) pkgs.mount;
+      # Programs that use eBPF, tracing or cgroups expect these file systems. A kernel may lack some of them.
+      boot.postBootCommands = ''
+        mkdir -p /work
+        for entry in bpf:/sys/fs/bpf cgroup2:/sys/fs/cgroup debugfs:/sys/kernel/debug tracefs:/sys/kernel/tracing; do
+          "''${_store_tools:-/usr/bin}/mount" -t "''${entry%%:*}" none "''${entry#*:}" || true
+        done
+      '';
       boot.kernelPackages = lib.mkIf (kernel != null) kernel;
       image = lib.mkIf (image != null) {
         from = image;

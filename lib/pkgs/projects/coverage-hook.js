@@ -92,20 +92,32 @@ function recordsOf(file, functions) {
   const sourceMap = readSourceMap(file, generated.lines);
   const countsByFile = new Map(sourceMap === null ? [[file, generated]] : []);
 
-  // Returns the source file of an offset in the generated file, and the offset in that source. The `isEnd` of a
-  // range also covers any text after it that has no mapping of its own.
-  const toSource = (offset, isEnd) => {
+  // Returns the entry of the source map for an offset in the generated file. Indentation belongs to the text after it.
+  const entryAt = (offset) => {
     const index = lineAt(generated.lines, offset);
     const { text, start } = generated.lines[index];
-    const column = Math.max(offset - start, text.search(/\S|$/));
-    const entry = sourceMap.map.findEntry(index, column);
+    return sourceMap.map.findEntry(index, Math.max(offset - start, text.search(/\S|$/)));
+  };
+
+  // Returns the source file and the source line of an entry, or nothing if they are not the package's own.
+  const locate = (entry) => {
     const source = path.resolve(sourceMap.directory, entry.originalSource ?? "");
     if (!(source in names)) return {};
     if (!countsByFile.has(source)) countsByFile.set(source, new FileCounts(source));
     const line = countsByFile.get(source).lines[entry.originalLine];
-    if (line === undefined) return {};
-    const endsLine = isEnd && (entry.generatedLine !== index || column + 1 >= text.length);
-    return { source, offset: endsLine ? line.end : line.start + entry.originalColumn + Number(isEnd) };
+    return line === undefined ? {} : { source, line };
+  };
+
+  // An entry says only where a piece of the source starts. The piece ends where the next entry starts, if that is
+  // on the same source line, and otherwise at the end of the line.
+  const endColumnAt = (offset, line) => {
+    const entry = entryAt(offset);
+    for (let later = offset + 1; later < generated.lines.at(-1).end; later++) {
+      const next = entryAt(later);
+      if (next.originalSource !== entry.originalSource || next.originalLine !== entry.originalLine) break;
+      if (next.originalColumn > entry.originalColumn) return next.originalColumn;
+    }
+    return line.text.length;
   };
 
   // V8 lists an outer function or block before those inside it.
@@ -115,12 +127,15 @@ function recordsOf(file, functions) {
       if (sourceMap === null) {
         generated.addRange(startOffset, endOffset, count, name);
       } else if (startOffset === 0 && name === "" && index === 0) {
-        for (const line of generated.lines) toSource(line.start, false);
+        for (const line of generated.lines) locate(entryAt(line.start));
         for (const counts of countsByFile.values()) counts.addRange(0, Infinity, count, "");
       } else {
-        const [start, end] = [toSource(startOffset, false), toSource(endOffset - 1, true)];
+        const startEntry = entryAt(startOffset);
+        const [start, end] = [locate(startEntry), locate(entryAt(endOffset - 1))];
         if (start.source && start.source === end.source) {
-          countsByFile.get(start.source).addRange(start.offset, end.offset, count, name);
+          const from = start.line.start + startEntry.originalColumn;
+          const to = end.line.start + endColumnAt(endOffset - 1, end.line);
+          countsByFile.get(start.source).addRange(from, to, count, name);
         }
       }
     }

@@ -22,7 +22,13 @@ require("http").createServer((request, response) => {
   }
   response.end(words[request.url]());
 }).listen(8080);
+require("./compiled.js");
 "#;
+
+/// Like TypeScript's compiler, the compiler of this source has moved `else` to a line of its own.
+const SOURCE: &str = "if (process.argv[9]) {\n1;\n} else {\n2;\n}\n";
+const COMPILED: &str = "if (process.argv[9]) {\n1;\n}\nelse {\n2;\n}\n//# sourceMappingURL=compiled.map";
+const SOURCE_MAP: &str = r#"{ "version": 3, "sources": ["source.ts"], "mappings": "AAAA,qBAAqB;AACrB;AACA;AAAE;AACF;AACA" }"#;
 
 #[test]
 #[ignore = "installing npm takes minutes; run it with scripts/test --all"]
@@ -125,8 +131,12 @@ fn a_server_keeps_the_coverage_of_earlier_steps_when_it_is_killed() {
             "app/package-lock.json",
             r#"{ "lockfileVersion": 3, "packages": { "": { "name": "web" } } }"#,
         )
-        .write("app/server.js", SERVER);
+        .write("app/server.js", SERVER)
+        .write("app/source.ts", SOURCE)
+        .write("app/compiled.js", COMPILED)
+        .write("app/compiled.map", SOURCE_MAP);
     Run::of(&mut store(&project, &["vm", "--coverage", "web"])).succeeds();
+    assert_eq!(super::missed_lines(&project, "lcov.info", "app/source.ts"), "2");
     for (case, expected) in [("running", "11 12"), ("killed", "6 11 12"), ("exited", "6")] {
         assert_eq!(
             super::missed_lines(&project, &format!("cases/{case}.info"), "app/server.js"),

@@ -21,7 +21,8 @@ fn a_command_runs_as_root_with_its_streams_files_and_status() {
     project
         .write("tool", "#!/bin/sh\necho \"$@\" $(id -u)\n")
         .shell("chmod +x tool; ln -s kept data/link");
-    let script = r#"mknod /mnt/device c 1 3; wc -c; echo "$WORD" >&2; cat "$HOST/data/link"
+    let script = r#"mknod /mnt/device c 1 3; mount -t tmpfs none /mnt; test -e /sys/kernel/tracing/trace
+        mkdir /sys/fs/bpf/pinned /sys/fs/cgroup/group; wc -c; echo "$WORD" >&2; cat "$HOST/data/link"
         echo new > data/changed; mkdir -p data/made/deep; ln -s /etc data/made/etc; install -m 750 /dev/null data/made/deep/x"#;
     let mut command = project.command(&[
         "run",

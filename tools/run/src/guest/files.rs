@@ -136,7 +136,7 @@ fn unpack(archive: File, top: &Path) -> Result<()> {
             EntryType::Directory => files::create_directory(&target)?,
             EntryType::Symlink => symlink(link, &target).path_context("create", &name)?,
             EntryType::Link => {
-                fs::hard_link(inside(&link)?, &target).path_context("create", &name)?
+                fs::hard_link(inside(&link)?, &target).path_context("create", &name)?;
             }
             EntryType::Regular => {
                 let mut write = || {
