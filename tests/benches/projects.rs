@@ -84,7 +84,7 @@ const WORKLOADS: [Workload; 4] = [
                  build-system = { requires = ['hatchling'], build-backend = 'hatchling.build' }",
             ),
         ],
-        download: r#"uv lock --native-tls --no-python-downloads; cp -r . ../peer; cd ../peer; cp "$(command -v uv)" .
+        download: r#"uv lock --system-certs --no-python-downloads; cp -r . ../peer; cd ../peer; cp "$(command -v uv)" .
             pip download --dest wheels --only-binary :all: --python-version 3.13 flask sqlalchemy hatchling"#,
         packages: "python3",
         rebuild: "{ [ -e .venv ] || ./uv venv; } && ./uv pip install --no-index --find-links wheels --reinstall-package app .",

@@ -57,6 +57,7 @@ let
     in
     prepared.lastStage own pythonEnvironments.runtime
     // {
+      __applications = lib.concatLines details.applications;
       __buildTools = buildTools details.buildRequirements;
       __dependencies = prepared.stage "_installDependencies" [ ] {
         inherit __downloads;

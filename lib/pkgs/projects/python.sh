@@ -75,8 +75,16 @@ _useDependencies() {
     PATH=$out/bin:$PATH
 }
 
-# Installs the workspace's own packages. An application that has no build system is copied to `app` instead, from where
-# its modules can be imported.
+# Tells whether the directory $1 of the workspace is run from its sources, and not built into a wheel.
+_isApplication() {
+    local _application
+    while read -r _application; do
+        if [[ -n $_application && $_sourceTop/$_application -ef $1 ]]; then return 0; fi
+    done <<<"$__applications"
+    return 1
+}
+
+# Installs the workspace's own packages. An application is copied to `app` instead, from where its modules can be imported.
 _pythonBuild() {
     local _directories _directory _packages=()
     # These tell the build backends that take a version from Git what it is, because the sources have no `.git`.
@@ -84,7 +92,7 @@ _pythonBuild() {
     local -x {PDM_BUILD_SCM_VERSION,UV_DYNAMIC_VERSIONING_BYPASS}="$SETUPTOOLS_SCM_PRETEND_VERSION"
     mapfile -t _directories <"$__dependencies/local-packages"
     for _directory in "${_directories[@]}"; do
-        if [ -e "$_directory/setup.py" ] || grep -qsE '^\s*\[?build-system' "$_directory/pyproject.toml"; then
+        if ! _isApplication "$_directory"; then
             _packages+=("./$_directory")
         else
             if [ ! -e "$out/app" ]; then cp -RT "$_sourceTop" "$out/app"; fi

@@ -27,7 +27,8 @@ require("./compiled.js");
 
 /// Like TypeScript's compiler, the compiler of this source has moved `else` to a line of its own.
 const SOURCE: &str = "if (process.argv[9]) {\n1;\n} else {\n2;\n}\n";
-const COMPILED: &str = "if (process.argv[9]) {\n1;\n}\nelse {\n2;\n}\n//# sourceMappingURL=compiled.map";
+const COMPILED: &str =
+    "if (process.argv[9]) {\n1;\n}\nelse {\n2;\n}\n//# sourceMappingURL=compiled.map";
 const SOURCE_MAP: &str = r#"{ "version": 3, "sources": ["source.ts"], "mappings": "AAAA,qBAAqB;AACrB;AACA;AAAE;AACF;AACA" }"#;
 
 #[test]

@@ -6,11 +6,12 @@
 //! | `name` | The project's name |
 //! | `hasLock` | Whether there is a `uv.lock`. Without one, `store.lock` pins the dependencies |
 //! | `dependencies`, `extras`, `groups` | The requirements in `pyproject.toml`: a list, and two tables of lists |
+//! | `applications` | The directories of the workspace that are run from their sources, and not built into a wheel |
 //! | `buildRequirements` | The requirements for building the workspace's own packages |
 //! | `mayBuildSources` | Whether the lock file has a package that has no wheel for Debian's Python |
 //! | `mayBuildSourcesElsewhere` | Whether it has a package that has no wheel for some other version of Python |
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -40,7 +41,11 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
     let project = &manifest["project"];
     let lock_path = root.join("uv.lock");
     let has_lock = skeleton.has_file(&lock_path);
-    let mut directories = BTreeSet::from([root.to_owned()]);
+    let is_package = !manifest["build-system"].is_null()
+        || project["scripts"].is_object()
+        || skeleton.has_file(&root.join("setup.py"));
+    // For each directory of the workspace, whether it is built into a wheel. If there is a lock file, that decides.
+    let mut directories = BTreeMap::from([(root.to_owned(), is_package)]);
     if has_lock {
         directories.extend(read_lock(skeleton, root, &lock_path)?);
     } else {
@@ -48,12 +53,12 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
     }
 
     let mut build_requirements = BTreeSet::new();
-    for directory in directories {
+    for (directory, &is_package) in &directories {
         let path = directory.join("pyproject.toml");
         let member =
             if skeleton.has_file(&path) { skeleton.read_toml(&path)? } else { Value::Null };
         build_requirements.extend(strings(&member["build-system"]["requires"]).map(str::to_owned));
-        if member["build-system"].is_null() && skeleton.has_file(&directory.join("setup.py")) {
+        if member["build-system"].is_null() && is_package {
             build_requirements.insert("setuptools".into());
         }
         let mut fields = select(
@@ -68,6 +73,10 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
         fields["indexes"] = named_indexes.collect();
         skeleton.files.insert(directory.join("dependencies.json"), fields.to_string().into());
     }
+    let applications = directories.iter().filter(|(_, is_package)| !**is_package);
+    let applications: Vec<_> =
+        applications.map(|(directory, _)| Path::new(".").join(directory)).collect();
+    skeleton.set_detail("applications", applications);
     skeleton.set_detail("buildRequirements", build_requirements);
     skeleton.set_detail("hasLock", has_lock);
     skeleton.set_detail("name", &project["name"]);
@@ -83,12 +92,14 @@ pub(super) fn read(skeleton: &mut Skeleton, root: &Path) -> Result<()> {
         .into_iter()
         .find(|name| skeleton.has_file(&root.join(format!("{name}.py"))));
     let script = entries(&project["scripts"]).next().map(|(name, _)| name.clone());
-    skeleton.command = script.or(module.map(|name| format!("python -m {name}")));
+    skeleton.command =
+        script.filter(|_| directories[root]).or(module.map(|name| format!("python -m {name}")));
     Ok(())
 }
 
-/// Returns the directories of the packages in `uv.lock` that are part of the sources.
-fn read_lock(skeleton: &mut Skeleton, root: &Path, path: &Path) -> Result<Vec<PathBuf>> {
+/// Returns the directories of the packages in `uv.lock` that are part of the sources, each with whether uv builds
+/// it into a wheel.
+fn read_lock(skeleton: &mut Skeleton, root: &Path, path: &Path) -> Result<Vec<(PathBuf, bool)>> {
     skeleton.copy(path)?;
     let lock = skeleton.read_toml(path)?;
     if lock["version"] != 1 {
@@ -103,7 +114,7 @@ fn read_lock(skeleton: &mut Skeleton, root: &Path, path: &Path) -> Result<Vec<Pa
     for package in items(&lock["package"]) {
         let source = &package["source"];
         if let Some(directory) = LOCAL_SOURCES.iter().find_map(|kind| source[kind].as_str()) {
-            directories.push(skeleton.resolve(root, directory)?);
+            directories.push((skeleton.resolve(root, directory)?, source["virtual"].is_null()));
             continue;
         }
         if package["sdist"].is_object() || source["git"].is_string() {

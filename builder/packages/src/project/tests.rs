@@ -134,6 +134,20 @@ fn a_project_that_cannot_be_built_as_it_is_locked_is_refused() {
 }
 
 #[test]
+fn a_python_project_with_scripts_is_a_package_unless_uv_has_decided_otherwise() {
+    let manifest = ("pyproject.toml", "project = { name = 'a', scripts.serve = 'a:main' }");
+    let package = read(Ecosystem::Python, "", &[manifest]).unwrap();
+    assert_eq!(json!(package.details)["applications"], json!([]));
+    assert_eq!(json!(package.details)["buildRequirements"], json!(["setuptools"]));
+    assert_eq!(package.command.unwrap(), "serve");
+
+    let lock = ("uv.lock", "version = 1\npackage = [{ name = 'a', source.virtual = '.' }]");
+    let application = read(Ecosystem::Python, "", &[manifest, lock, ("main.py", "")]).unwrap();
+    assert_eq!(json!(application.details)["applications"], json!(["./"]));
+    assert_eq!(application.command.unwrap(), "python -m main");
+}
+
+#[test]
 fn a_download_gets_only_the_settings_for_registries_and_the_files_that_they_name() {
     let home = directory_with(&[("ca.pem", "")]);
     let path = home.path().to_str().unwrap();
