@@ -7,15 +7,15 @@
 
 use std::path::{Path, PathBuf};
 
-use store_builder::BuildJob;
 use store_core::{Result, files};
 use store_coverage::{
     COVERAGE_DIRECTORY, CoverageBundle, CoverageSummary, MeasuredCase, MeasuredTest, find_archives,
 };
 
-use crate::case_tree::{CaseTree, SETUP_STEP};
+use crate::case_tree::SETUP_STEP;
 use crate::context::TestContext;
-use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_script_output_aside};
+use crate::logs::COVERAGE_SAMPLES_DIRECTORY;
+use crate::report::move_script_output_aside;
 
 /// Turns the counters in the test's output `out` into a coverage report, and removes them.
 ///
@@ -26,10 +26,10 @@ pub(crate) fn write_report(
     out: &Path,
     case_directories: &[(usize, PathBuf)],
 ) -> Result<Option<CoverageSummary>> {
-    let TestContext { job, tree, .. } = context;
+    let tree = &context.tree;
     let cases = case_directories.iter().map(|&(case, _)| MeasuredCase {
         name: tree.cases[case].name.clone(),
-        steps: tree.steps_of(case)[1..].iter().map(|&step| step_id(job, tree, step)).collect(),
+        steps: tree.steps_of(case)[1..].iter().map(|&step| step_id(context, step)).collect(),
     });
     let directories = case_directories.iter().map(|(_, directory)| directory.as_path());
     let bundle = create_bundle(context, out, cases.collect(), directories)?;
@@ -58,7 +58,7 @@ fn create_bundle<'a>(
     cases: Vec<MeasuredCase>,
     case_directories: impl Iterator<Item = &'a Path>,
 ) -> Result<Option<CoverageBundle>> {
-    let TestContext { job, tree, manifests, .. } = context;
+    let TestContext { job, manifests, .. } = context;
     let counter_directories: Vec<_> = [out]
         .into_iter()
         .chain(case_directories)
@@ -73,7 +73,7 @@ fn create_bundle<'a>(
         name: context.name.into(),
         machines: manifests.iter().map(|manifest| manifest.name.clone()).collect(),
         cases,
-        steps: vec![step_id(job, tree, SETUP_STEP)],
+        steps: vec![step_id(context, SETUP_STEP)],
     };
     let scratch = job.store.scratch()?;
     let mut bundle = CoverageBundle::create(&scratch.join(COVERAGE_DIRECTORY))?;
@@ -101,9 +101,15 @@ fn create_bundle<'a>(
 
 /// Returns the name under which the counters of a step are kept. The name is the same in every run
 /// that has the step, so the counters in a cached case or a snapshot still match their step.
-pub(crate) fn step_id(job: &BuildJob<'_>, tree: &CaseTree, step: usize) -> String {
+pub(crate) fn step_id(context: &TestContext<'_>, step: usize) -> String {
     // This is the cache key under which a pass of the step is stored.
-    let key = tree.steps[step].keys.verdict;
-    let key = if tree.has_cases() { key } else { key.with(job.path) };
+    let verdict_key = context.tree.steps[step].keys.verdict;
+    let key = if context.settings.forks.is_some() {
+        context.prepared_network_key()
+    } else if context.tree.has_cases() {
+        verdict_key
+    } else {
+        verdict_key.with(context.job.path)
+    };
     key.path().to_basename().chars().take(16).collect()
 }

@@ -32,6 +32,9 @@ pub(crate) use self::echo::OutputEcho;
 pub(crate) use self::machine::{MachineLog, SavedMachineLog};
 pub(crate) use self::merged::{MERGED_LOG_FILE, MergedLog};
 
+/// The directory of a result that holds raw coverage counters until the coverage report is made.
+pub(crate) const COVERAGE_SAMPLES_DIRECTORY: &str = ".shares";
+
 /// How much of the end of an output is kept in memory, to be quoted in error messages.
 const TAIL_BYTES: usize = 16 << 10;
 /// The size at which a log file is cut off.
@@ -109,9 +112,12 @@ impl BranchLog {
         Ok(files)
     }
 
-    /// Truncates all log files. The files that are open can still be appended to.
+    /// Truncates all log files, except the coverage counters. The files that are open can still be appended to.
     pub(crate) fn clear(&self) -> Result<()> {
         for relative_path in self.list_files()? {
+            if relative_path.starts_with(COVERAGE_SAMPLES_DIRECTORY) {
+                continue;
+            }
             let path = self.directory.join(relative_path);
             File::create(&path).path_context("write", &path)?;
         }

@@ -36,6 +36,7 @@ pub use self::cases::{CaseResult, RepeatCounts};
 pub use self::combined::CombinedReport;
 pub use self::flakiness::Flakiness;
 pub(crate) use self::saved_files::{move_saved_files, move_script_output_aside};
+use crate::logs::COVERAGE_SAMPLES_DIRECTORY;
 
 const JSON_FILE: &str = "report.json";
 const JUNIT_FILE: &str = "junit.xml";
@@ -44,8 +45,6 @@ const PAGE_FILE: &str = "index.html";
 pub(crate) const CAPTURES_DIRECTORY: &str = "network";
 /// The directory of a result that holds the result of each case.
 pub(crate) const CASES_DIRECTORY: &str = "cases";
-/// The directory of a result that holds raw coverage counters until the coverage report is made.
-pub(crate) const COVERAGE_SAMPLES_DIRECTORY: &str = ".shares";
 /// The value of [`CallRecord::call`] for a `with subtest(…)` block.
 pub(crate) const SUBTEST_CALL: &str = "subtest";
 

@@ -11,8 +11,13 @@ use crate::support::{Project, Run, STORE, third_party_program};
 /// pytest runs in the directory `app`, whose `pytest.ini` sets `store_args`. The spec is outside
 /// that directory, at `../default.nix`.
 fn pytest(test: &str, addopts: &str, args: &[&str]) -> Run {
+    pytest_after("start_all()", test, addopts, args)
+}
+
+/// Like [`pytest`], with `set_up` as the spec's `testScript`.
+fn pytest_after(set_up: &str, test: &str, addopts: &str, args: &[&str]) -> Run {
     let project = Project::with_packages();
-    spec(&project, "", "start_all()");
+    spec(&project, "", set_up);
     project.write(
         "app/pytest.ini",
         "[pytest]\nstore_args = --offline --backend qemu\npythonpath = lib",
@@ -65,12 +70,13 @@ def cover(machine, line):
 def test_one(machine): cover(machine, 1)
 def test_two(machine): cover(machine, 2)
 "#;
-    let stdout = pytest(test, "", &["--store-spec=../default.nix"]).succeeds().stdout;
+    let set_up = r"machine.succeed('echo code > /a.c; (echo SF:a.c; echo DA:3,1; echo end_of_record) > /a.info'); machine.import_lcov('/a.info')";
+    let stdout = pytest_after(set_up, test, "", &["--store-spec=../default.nix"]).succeeds().stdout;
     let row = |name| {
         stdout.lines().find(|line| line.contains(name)).unwrap_or_else(|| panic!("{stdout}"))
     };
     assert!(
-        row("test_it.py::test_two").contains("25.0") && row("total").contains("50.0"),
+        row("test_it.py::test_two").contains("50.0") && row("total").contains("75.0"),
         "{stdout}"
     );
 }

@@ -11,10 +11,9 @@ use store_core::Result;
 
 use super::{TestNetwork, measurements, run_in_parallel};
 use crate::coverage;
+use crate::logs::COVERAGE_SAMPLES_DIRECTORY;
 use crate::logs::abbreviate;
-use crate::report::{
-    COVERAGE_SAMPLES_DIRECTORY, InterfaceRecord, TestReport, WatchEventRecord, WatchRecord,
-};
+use crate::report::{InterfaceRecord, TestReport, WatchEventRecord, WatchRecord};
 use crate::watches::WatchEnd;
 
 /// The timeline gets at most this many events of one watch in each step.
@@ -29,7 +28,7 @@ pub(crate) fn collect_measurements(network: &TestNetwork<'_>, step: usize) -> Re
         measurements::flush_watches(network, node)?;
     }
     add_watch_events_to_timeline(network);
-    save_counters(network, &coverage::step_id(network.context.job, &network.context.tree, step))
+    save_counters(network, &coverage::step_id(network.context, step))
 }
 
 /// Fails if a step has failed although its Python raised no exception: a machine has crashed, a

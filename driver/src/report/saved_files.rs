@@ -9,10 +9,7 @@ use std::path::Path;
 
 use store_core::{Context, FileType, HashedFiles, Result, files};
 
-use super::{
-    CAPTURES_DIRECTORY, CASES_DIRECTORY, COVERAGE_SAMPLES_DIRECTORY, JSON_FILE, JUNIT_FILE,
-    PAGE_FILE,
-};
+use super::{CAPTURES_DIRECTORY, CASES_DIRECTORY, JSON_FILE, JUNIT_FILE, PAGE_FILE};
 
 /// The directory of a result for the script's files whose names are reserved.
 const SAVED_DIRECTORY: &str = "saved";
@@ -24,7 +21,7 @@ const RESERVED_NAMES: [&str; 9] = [
     PAGE_FILE,
     CAPTURES_DIRECTORY,
     SAVED_DIRECTORY,
-    COVERAGE_SAMPLES_DIRECTORY,
+    crate::logs::COVERAGE_SAMPLES_DIRECTORY,
     "machines",
     "script.log",
     crate::logs::MERGED_LOG_FILE,
