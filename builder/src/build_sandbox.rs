@@ -47,8 +47,8 @@ type EnvironmentVariables = BTreeMap<BString, BString>;
 pub(crate) struct BuildSandbox {
     /// The host directory that holds the root file system.
     rootfs: PathBuf,
-    /// The mounts besides the build's directories and inputs: `/etc/passwd` with the build user, and the
-    /// settings of a download.
+    /// The mounts besides the build's directories and inputs: `/etc/passwd` with the build user and, for a build
+    /// that downloads a project's dependencies, the package manager's configuration files.
     extra_mounts: Vec<(PathBuf, Mount)>,
     /// The host directory that is mounted at `/build`.
     pub build_directory: ScratchDirectory,

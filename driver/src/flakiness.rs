@@ -2,7 +2,8 @@
 //! decides from that history what has to run again.
 //!
 //! A test runs its Python setup script, `testScript`, and then its *cases*. A case is one scenario,
-//! written as a list of *steps*, each of which is a piece of Python.
+//! written as a list of *steps*, each of which is a piece of Python. `testScript` counts as the first
+//! step of every case. The *setup case* is a built-in case that has only that step.
 //!
 //! A step or a case that has failed counts as *flaky* until it has passed ten times in a row. The
 //! history tracks *parts* of a test. Each step is a part, so a step that has failed is known to be

@@ -33,8 +33,8 @@ lib: rec {
   isDerivation = value: value.type or null == "derivation";
 
   # `locate name set fallback` returns the "FILE:LINE" at which the attribute `name` of `set` is
-  # defined, or `fallback` if the position is unknown. If `fallback` is a line in one of the user's files, it is also
-  # preferred to a position in this library. This function is not in nixpkgs.
+  # defined, or `fallback` if the position is unknown. It also returns `fallback` if the attribute is defined
+  # in `store`'s own library and `fallback` is a "FILE:LINE" in one of your files. This function is not in nixpkgs.
   locate =
     name: set: fallback:
     let

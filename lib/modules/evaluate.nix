@@ -166,7 +166,7 @@ in
   # path of an unknown option, as a list of names, and returns text to append to the error. The
   # result has `config`, `options`, `unchecked` and `written`. `unchecked` is `config` without the
   # check for unknown options, which avoids an infinite recursion if two evaluations read each
-  # other's results. `written` lists the definitions of each module before they are merged.
+  # other's results. `written` has the option values that each module sets, before they are merged.
   evalModules =
     {
       modules ? [ ],

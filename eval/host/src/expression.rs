@@ -277,7 +277,7 @@ impl AutoArguments<'_> {
 pub(crate) fn is_spec(evaluator: &Evaluator, value: NixValue) -> Result<bool> {
     let has = |name| evaluator.attr(value, name).map(|attribute| attribute.is_some());
     Ok(evaluator.kind(value)? == ValueKind::Set
-        && (has("testScript")? || has("nodes")? || has("cases")?))
+        && (has("testScript")? || has("nodes")? || has("cases")? || has("compose")?))
 }
 
 pub fn current_directory() -> store_core::Result<PathBuf> {

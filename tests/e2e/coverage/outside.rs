@@ -22,9 +22,9 @@ fn go_and_rust_programs_are_counted_whether_they_have_exited_or_still_run() {
         .fails(0, &["machine: a process of server has ended without writing its counters"]);
     assert_eq!(
         counts_at_labels(&project, "lcov.info", "server/main.go", ["said", "pinged"]),
-        [1, 2]
+        [1, 3]
     );
-    assert_eq!(counts_at_labels(&project, "cases/killed.info", "server/main.go", ["pinged"]), [1]);
+    assert_eq!(counts_at_labels(&project, "cases/killed.info", "server/main.go", ["pinged"]), [2]);
     assert_eq!(
         counts_at_labels(&project, "lcov.info", "tool/src/main.rs", ["said", "waiting", "unused"]),
         [2, 1, 0]

@@ -53,11 +53,11 @@ fn no_result_or_snapshot_of_a_stack_with_private_values_is_pushed_by_default() {
     make_layout(&project, "layout", &["touch file"]);
     project.write(
         "compose.yaml",
-        "services: { app: { image: app, command: [/absent], restart: 'on-failure:1', environment: [TOKEN] } }",
+        "services: { app: { image: app, command: [/absent], environment: [TOKEN] } }",
     );
     project.write(".env", format!("TOKEN={}", nonce()));
-    let spec = r#"{ compose = ./compose.yaml; nodes.app.image.from = ./layout; testScript = "app.succeed('echo $TOKEN')";
-        cases.one = "pass"; cases.two = "assert True"; }"#;
+    let spec = r#"{ compose = ./compose.yaml; nodes.app = { image.from = ./layout; jobs.main.autostart = false; };
+        testScript = "app.succeed('echo $TOKEN')"; cases.one = "pass"; cases.two = "assert True"; }"#;
     project.write("default.nix", spec).fetch();
     let pushed_names = |flags: &[&str]| {
         let cache = format!("file://{}", project.home().join("cache").display());

@@ -70,7 +70,7 @@ pub(super) fn compare(
     // overlay gives a file of the lower layer a new inode when it first changes in any way.
     let is_rewritten = new.was_written
         || before.modified != now.modified
-        || old.is_writable && before.inode != now.inode;
+        || old.may_differ_from_lower_layer && before.inode != now.inode;
     match (&old.contents, &new.contents, old.has_same_contents(new, path)) {
         (Contents::Link(old), Contents::Link(new), false) => {
             report_here(ChangeKind::Target, Some(format!("{} → {}", old.display(), new.display())));
@@ -157,7 +157,7 @@ mod tests {
             metadata,
             attributes: BTreeMap::new(),
             contents,
-            is_writable: true,
+            may_differ_from_lower_layer: true,
             was_written: false,
         })
     }

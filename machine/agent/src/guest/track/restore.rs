@@ -1,7 +1,7 @@
 //! Rolls a machine's files back to an earlier scan of its file tree.
 //!
 //! A *scan* is a tree that records the machine's files at one moment. The root file system is an
-//! overlay. `FileNode::is_writable` is false for a file that exists only in the overlay's read-only
+//! overlay. `FileNode::may_differ_from_lower_layer` is false for a file that exists only in the overlay's read-only
 //! lower layer.
 
 use std::fs::{self, Permissions};
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags};
 
-use super::tree::{Contents, DirectoryEntries, FileNode, attributes, side_by_side};
+use super::tree::{Contents, DirectoryEntries, FileNode, read_xattrs, side_by_side};
 
 /// systemd or one of its generators reads the paths that have one of these components.
 const READ_BY_SYSTEMD: [&str; 3] = ["systemd", "init.d", "fstab"];
@@ -69,7 +69,8 @@ fn can_keep(path: &Path, current: &FileNode, wanted: &FileNode) -> bool {
     if current.kind() != wanted.kind() {
         return false;
     }
-    let links = |node: &FileNode| if node.is_writable { node.metadata.links } else { 1 };
+    let links =
+        |node: &FileNode| if node.may_differ_from_lower_layer { node.metadata.links } else { 1 };
     current.kind() == libc::S_IFDIR
         || links(current) == links(wanted) && current.has_same_contents(wanted, path)
 }
@@ -92,7 +93,9 @@ fn create(path: &Path, node: &FileNode) -> io::Result<()> {
         }
         // A file with several hard links cannot be recreated, because its other names would no
         // longer share it.
-        _ if node.is_writable && node.metadata.links > 1 => Err(ErrorKind::Unsupported.into()),
+        _ if node.may_differ_from_lower_layer && node.metadata.links > 1 => {
+            Err(ErrorKind::Unsupported.into())
+        }
         _ => fs::write(path, node.bytes(path).ok_or(ErrorKind::Unsupported)?),
     }
 }
@@ -102,7 +105,7 @@ fn create(path: &Path, node: &FileNode) -> io::Result<()> {
 fn restore_metadata(path: &Path, node: &FileNode) -> io::Result<()> {
     let FileNode { metadata, .. } = node;
     lchown(path, Some(metadata.owner.0), Some(metadata.owner.1))?;
-    for name in attributes(path).keys().filter(|name| !node.attributes.contains_key(*name)) {
+    for name in read_xattrs(path).keys().filter(|name| !node.attributes.contains_key(*name)) {
         rustix::fs::lremovexattr(path, name)?;
     }
     for (name, value) in &node.attributes {

@@ -25,8 +25,8 @@ use rustix::time::ClockId;
 
 use super::facts::Facts;
 use super::tree::{
-    Contents, CopiedBytes, DirectoryEntries, FileNode, Metadata, attributes, hash, in_layer,
-    is_untracked,
+    Contents, CopiedBytes, DirectoryEntries, FileNode, Metadata, hash, in_layer, is_untracked,
+    read_xattrs,
 };
 use crate::{OperationContext, Result};
 
@@ -113,15 +113,16 @@ impl Scanner {
             mount_points.iter().any(|mount| is_within(mount, path) || is_within(path, mount))
         };
         let is_near_mount = is_near(&self.mount_points);
-        let is_writable = is_near_mount || in_layer("upper", path).symlink_metadata().is_ok();
+        let may_differ_from_lower_layer =
+            is_near_mount || in_layer("upper", path).symlink_metadata().is_ok();
         let contents = match (unchanged, metadata.kind()) {
-            (Some(unchanged), _) if !is_writable => return Ok(unchanged.clone()),
-            _ if self.is_first_scan && !is_writable => {
+            (Some(unchanged), _) if !may_differ_from_lower_layer => return Ok(unchanged.clone()),
+            _ if self.is_first_scan && !may_differ_from_lower_layer => {
                 return Ok(FileNode::lower(path, metadata).into());
             }
             (_, libc::S_IFDIR) => {
                 // File systems other than the overlay may create entries without an inotify event.
-                let trust_inotify = unchanged.is_some_and(|node| node.is_writable)
+                let trust_inotify = unchanged.is_some_and(|node| node.may_differ_from_lower_layer)
                     && !is_near_mount
                     && !is_near(&self.former_mount_points);
                 let empty = DirectoryEntries::new();
@@ -143,8 +144,14 @@ impl Scanner {
             }
             _ => Contents::Copy(CopiedBytes::new(fs::read(path)?)),
         };
-        Ok(FileNode { metadata, attributes: attributes(path), contents, is_writable, was_written }
-            .into())
+        Ok(FileNode {
+            metadata,
+            attributes: read_xattrs(path),
+            contents,
+            may_differ_from_lower_layer,
+            was_written,
+        }
+        .into())
     }
 
     /// Scans the entries of a directory, and returns `before` borrowed if none has changed. With
@@ -209,7 +216,7 @@ impl Scanner {
     }
 }
 
-/// Lists the tracked entries of a directory that are not in `known`.
+/// Lists the entries of a directory that are not in `known`, except those that all scans ignore.
 fn new_names(directory: &Path, known: &DirectoryEntries) -> io::Result<Vec<OsString>> {
     let names = fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;

@@ -62,7 +62,7 @@ pub(super) struct FileNode {
     pub contents: Contents,
     /// Whether the node is in the overlay's upper layer, is in another mounted file system, or is a
     /// directory that leads to one. Otherwise the file exists only in the read-only lower layer.
-    pub is_writable: bool,
+    pub may_differ_from_lower_layer: bool,
     /// Whether inotify has reported a write since the previous scan, whatever the file's times say.
     pub was_written: bool,
 }
@@ -115,9 +115,9 @@ impl FileNode {
         };
         Self {
             metadata,
-            attributes: attributes(real_path),
+            attributes: read_xattrs(real_path),
             contents,
-            is_writable: false,
+            may_differ_from_lower_layer: false,
             was_written: false,
         }
     }
@@ -235,7 +235,7 @@ pub(super) fn in_layer(layer: &str, path: &Path) -> PathBuf {
 }
 
 /// Reads a file's extended attributes, and its immutable and append-only flags.
-pub(super) fn attributes(path: &Path) -> BTreeMap<OsString, Vec<u8>> {
+pub(super) fn read_xattrs(path: &Path) -> BTreeMap<OsString, Vec<u8>> {
     // The kernel limits both the list of names and each value to 64 KiB.
     let mut names = Box::<[u8]>::new_uninit_slice(64 << 10);
     let mut value = Box::<[u8]>::new_uninit_slice(64 << 10);
