@@ -276,8 +276,15 @@ impl AutoArguments<'_> {
 /// Returns whether a value is a spec, which is the attribute set that describes a test.
 pub(crate) fn is_spec(evaluator: &Evaluator, value: NixValue) -> Result<bool> {
     let has = |name| evaluator.attr(value, name).map(|attribute| attribute.is_some());
-    Ok(evaluator.kind(value)? == ValueKind::Set
-        && (has("testScript")? || has("nodes")? || has("cases")? || has("compose")?))
+    if evaluator.kind(value)? != ValueKind::Set {
+        return Ok(false);
+    }
+    if has("testScript")? || has("nodes")? || has("cases")? {
+        return Ok(true);
+    }
+    // In a set of several specs, `compose` may be the name of one of them.
+    let Some(compose) = evaluator.attr(value, "compose")? else { return Ok(false) };
+    Ok(matches!(evaluator.kind(compose)?, ValueKind::Path | ValueKind::List))
 }
 
 pub fn current_directory() -> store_core::Result<PathBuf> {
